@@ -1,0 +1,53 @@
+import gc
+import sys
+
+import filelock
+import pytest
+from hypothesis import HealthCheck, settings
+
+from support.programs import python
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # Leak checks collect garbage often; without this, each collection goes over all of torch.
+    gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory, worker_id):
+    """A folder that all of pytest's processes share."""
+    folder = tmp_path_factory.getbasetemp()
+    return folder if worker_id == "master" else folder.parent
+
+
+@pytest.fixture(scope="session")
+def old_wheel(shared_folder):
+    """The wheel of torchdata 0.9.0, from pip's index."""
+    folder = shared_folder / "old-wheel"
+    # 0.9.0 has no wheel for Python 3.13. Its one compiled file is optional, so the wheel for 3.12 serves.
+    version = "{}.{}".format(*min(sys.version_info[:2], (3, 12)))
+    with filelock.FileLock(f"{folder}.lock"):
+        if not list(folder.glob("*.whl")):
+            options = ["--no-deps", "--only-binary=:all:", "--python-version", version, "--dest", folder]
+            python("-m", "pip", "download", *options, "torchdata==0.9.0")
+    return next(folder.glob("*.whl"))
+
+
+@pytest.fixture(scope="session")
+def old_torchdata(shared_folder, old_wheel):
+    """A folder with torchdata 0.9.0 installed in it. Use it as `python(script, path=[old_torchdata])`."""
+    folder = shared_folder / "old-torchdata"
+    version = "{}.{}".format(*min(sys.version_info[:2], (3, 12)))
+    with filelock.FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            python("-m", "pip", "install", "--no-deps", "--python-version", version, "--target", folder, old_wheel)
+    probe = python("-c", "import torchdata.dataloader2", path=[folder], cwd=folder, check=False)
+    if "torch.utils" in probe.stderr and probe.returncode:
+        pytest.skip(f"torchdata 0.9.0 does not load on this torch: {probe.stderr.splitlines()[-1]}")
+    assert probe.returncode == 0, probe.stderr
+    return folder

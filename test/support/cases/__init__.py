@@ -1,0 +1,1 @@
+"""One module per family of pipes, each with a list `CASES` for the contract test."""

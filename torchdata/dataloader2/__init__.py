@@ -1,0 +1,1 @@
+"""DataLoader2 and its reading services."""

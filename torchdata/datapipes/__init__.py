@@ -1,0 +1,11 @@
+"""Composable stages of a data pipeline: `iter` for streams, `map` for indexed data, `utils` for their helpers."""
+
+# First, because the modules below may be overwritten by an old torchdata's.
+from torchdata.datapipes import _upstream_check  # noqa: F401
+
+# isort: split
+from torch.utils.data import DataChunk, functional_datapipe
+
+from torchdata.datapipes import iter, map, utils
+
+__all__ = ["DataChunk", "functional_datapipe", "iter", "map", "utils"]

@@ -1,0 +1,78 @@
+"""What our pipes share: how they pickle, and the shape of a stage with one input."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar, TypeVar
+
+from torch.utils.data import IterDataPipe, MapDataPipe
+
+from torchdata.datapipes._torch import ITERATION_ATTRIBUTES
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+def _configuration(pipe: "Pipe[Any] | MapPipe[Any]", hook: Any) -> Any:
+    left_out = pipe._run_state
+    state = {k: v for k, v in vars(pipe).copy().items() if k not in ITERATION_ATTRIBUTES and k not in left_out}
+    # torch's own DataLoader finds the graph through this hook.
+    return state if hook is None else hook(state)
+
+
+class Pipe(IterDataPipe[T_co]):
+    """An iterable pipe that pickles as its configuration.
+
+    Checkpoints hold pickled pipes, so the names of the other attributes are a stored format.
+    """
+
+    # Attributes left out of a pickle. Each needs a default on the class.
+    _run_state: ClassVar[tuple[str, ...]] = ()
+    # Attributes through which one pass affects the next. A checkpoint keeps their values at the epoch's start.
+    _carried: ClassVar[tuple[str, ...]] = ()
+
+    def __getstate__(self) -> Any:
+        return _configuration(self, IterDataPipe.getstate_hook)
+
+
+class Stage(Pipe[T_co]):
+    """A pipe that reads one input, once per pass.
+
+    Subclasses write `_process`, not `__iter__`, so that the loader can chain them without torch's iterator hook.
+    """
+
+    # The attribute that holds the input.
+    _input: ClassVar[str] = "source_datapipe"
+
+    def _process(self, items: Iterable[Any]) -> Iterator[T_co]:
+        """A generator over `items`, which may be a one-shot iterator and has no length."""
+        raise NotImplementedError
+
+    def __iter__(self) -> Iterator[T_co]:
+        yield from self._process(getattr(self, self._input))
+
+
+class MapPipe(MapDataPipe[T_co]):
+    """A map-style pipe that pickles as its configuration; see `Pipe`."""
+
+    _run_state: ClassVar[tuple[str, ...]] = ()
+
+    def __getstate__(self) -> Any:
+        return _configuration(self, MapDataPipe.getstate_hook)
+
+
+def no_length(pipe: object) -> TypeError:
+    """The error for `len(pipe)` where it is unknown."""
+    return TypeError(f"{type(pipe).__name__} instance doesn't have valid length")
+
+
+def declared_length(pipe: object, length: int) -> int:
+    """The `length` argument of a pipe, in which -1 means unknown."""
+    if length == -1:
+        raise no_length(pipe)
+    return length
+
+
+def publish(namespace: dict[str, Any]) -> None:
+    """Make our classes and functions in a public module pickle under its name, so that files can move."""
+    public = namespace["__name__"]
+    for name, value in namespace.items():
+        if getattr(value, "__name__", None) == name and getattr(value, "__module__", "").startswith(public + "."):
+            value.__module__ = public

@@ -1,0 +1,3 @@
+"""Zip, rar and compressed files."""
+
+__all__: list[str] = []

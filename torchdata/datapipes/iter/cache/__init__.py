@@ -1,0 +1,3 @@
+"""Caches on disk and in memory."""
+
+__all__: list[str] = []

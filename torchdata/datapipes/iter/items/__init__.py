@@ -1,0 +1,3 @@
+"""Pipes that transform, batch, combine and split items."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Lines, CSV, JSON, TFRecord, Parquet and decoding."""
+
+__all__: list[str] = []

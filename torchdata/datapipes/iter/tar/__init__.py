@@ -1,0 +1,3 @@
+"""Tar archives and WebDataset samples."""
+
+__all__: list[str] = []
