@@ -1,0 +1,70 @@
+"""Pipes that cut a pass short or declare its length."""
+
+import itertools
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from numbers import Real
+
+from torch.utils.data import IterDataPipe, functional_datapipe
+
+from torchdata.datapipes._base import Stage, T_co
+from torchdata.datapipes.utils.arguments import at_least
+from torchdata.datapipes.utils.lengths import known_length, refuse_if_exact_only
+
+
+@functional_datapipe("header")
+class Header(Stage[T_co]):
+    """Yield the first `limit` items, or all if it is None. No item past the limit is read.
+
+    >>> list(IterableWrapper(range(100)).header(3))
+    [0, 1, 2]
+
+    Over a source without a length, `len` warns and gives the limit, which may be too high.
+    """
+
+    def __init__(self, source_datapipe: IterDataPipe[T_co], limit: int | None = 10) -> None:
+        self.source_datapipe = source_datapipe
+        if isinstance(limit, Real) and limit >= 0:
+            # Limits are often computed, as in `len(pipe) / 10`, or infinite.
+            limit = int(limit) if limit < sys.maxsize else None
+        self.limit = None if limit is None else at_least(0, "Header", "limit", limit)
+
+    def _process(self, items: Iterable[T_co]) -> Iterator[T_co]:
+        yield from itertools.islice(items, self.limit)
+
+    def __len__(self) -> int:
+        try:
+            available = len(self.source_datapipe)
+        except TypeError as error:
+            remedy = "Its source has no length; declare one with `set_length`."
+            if self.limit is None:
+                raise TypeError(f"The length of this HeaderIterDataPipe cannot be determined. {remedy}") from error
+            refuse_if_exact_only(f"header({self.limit}) may yield fewer items than its limit. {remedy}")
+            warnings.warn(
+                f"The length of this HeaderIterDataPipe is inferred to be equal to its limit. {remedy}", stacklevel=2
+            )
+            return self.limit
+        return available if self.limit is None else min(available, self.limit)
+
+    def _known_length(self) -> int:
+        return known_length(self)
+
+
+@functional_datapipe("set_length")
+class LengthSetter(Stage[T_co]):
+    """Declare the length of a pipe that cannot know it. The items pass unchanged, however many they are.
+
+    >>> len(IterableWrapper(["ab", "cd"]).flatmap().set_length(4))
+    4
+    """
+
+    def __init__(self, source_datapipe: IterDataPipe[T_co], length: int) -> None:
+        self.source_datapipe = source_datapipe
+        self.length = at_least(0, "LengthSetter", "length", length, AssertionError)
+
+    def _process(self, items: Iterable[T_co]) -> Iterator[T_co]:
+        yield from items
+
+    def __len__(self) -> int:
+        return self.length

@@ -1,0 +1,57 @@
+"""Pipes that interleave several sources."""
+
+import itertools
+import math
+import random
+from collections.abc import Callable, Iterator, Mapping
+
+from torch.utils.data import IterDataPipe
+
+from torchdata.datapipes._base import Pipe, T_co
+from torchdata.datapipes.utils.lengths import input_length
+
+
+class SampleMultiplexer(Pipe[T_co]):
+    """Mix sources, drawing each item's source at random by weight, until all are drained.
+
+    >>> mixed = SampleMultiplexer({IterableWrapper("aaa"): 3, IterableWrapper("bb"): 1}, seed=0)
+    >>> "".join(mixed)
+    'bbaaa'
+
+    Each pass mixes differently; `seed` fixes the whole series. Without it, `DataLoader2` seeds each epoch.
+    """
+
+    _carried = ("_rng",)
+
+    def __init__(self, pipes_to_weights_dict: Mapping[IterDataPipe[T_co], float], seed: int | None = None) -> None:
+        if not pipes_to_weights_dict:
+            raise ValueError("Empty dictionary given to SampleMultiplexer: it needs at least one `pipe: weight`.")
+        for weight in pipes_to_weights_dict.values():
+            if not 0 < weight < math.inf:
+                raise ValueError(f"Expecting a positive and non-zero weight in SampleMultiplexer, but got {weight}.")
+        self.pipes_and_weights = [(pipe, float(weight)) for pipe, weight in pipes_to_weights_dict.items()]
+        self.seed = seed
+        self._rng = random.Random(seed)
+
+    def _offer_seed(self, draw: Callable[[], int]) -> None:
+        # Not `set_seed`: a pipe with that method takes a turn in seeding, and would shift the other pipes' seeds.
+        if self.seed is None:
+            self._rng = random.Random(draw())
+
+    def __iter__(self) -> Iterator[T_co]:
+        choose = self._rng.choices
+        live = [(iter(pipe), weight) for pipe, weight in self.pipes_and_weights]
+        while len(live) > 1:
+            bounds = list(itertools.accumulate(weight for _, weight in live))
+            while True:
+                (chosen,) = choose(live, cum_weights=bounds)
+                try:
+                    item = next(chosen[0])
+                except StopIteration:
+                    break
+                yield item
+            live.remove(chosen)
+        yield from live[0][0]
+
+    def __len__(self) -> int:
+        return sum(input_length(self, pipe) for pipe, _ in self.pipes_and_weights)

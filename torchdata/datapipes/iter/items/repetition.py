@@ -1,0 +1,78 @@
+"""Pipes that repeat each item or the whole source."""
+
+import itertools
+import warnings
+from collections.abc import Iterable, Iterator
+
+from torch.utils.data import IterDataPipe, functional_datapipe
+
+from torchdata.datapipes._base import Pipe, Stage, T_co
+from torchdata.datapipes.utils.arguments import as_integer
+from torchdata.datapipes.utils.lengths import input_length
+
+# A random filter can leave a pass empty by chance, so one empty pass does not show that a source has run dry.
+_MAX_EMPTY_PASSES = 1000
+
+
+@functional_datapipe("repeat")
+class Repeater(Stage[T_co]):
+    """Yield each item `times` times in a row: the same object, not copies. `times` must be 2 or more.
+
+    >>> list(IterableWrapper("ab").repeat(2))
+    ['a', 'a', 'b', 'b']
+    """
+
+    def __init__(self, source_datapipe: IterDataPipe[T_co], times: int) -> None:
+        self.source_datapipe = source_datapipe
+        self.times = as_integer("Repeater", "times", times)
+        if self.times < 2:
+            raise ValueError(f"The number of repetition must be > 1, but Repeater's `times` is {times}.")
+
+    def _process(self, items: Iterable[T_co]) -> Iterator[T_co]:
+        for item in items:
+            yield from itertools.repeat(item, self.times)
+
+    def __len__(self) -> int:
+        return input_length(self, self.source_datapipe) * self.times
+
+
+@functional_datapipe("cycle")
+class Cycler(Pipe[T_co]):
+    """Read the source `count` times over, or without end if it is None. Nothing is cached.
+
+    >>> list(IterableWrapper("ab").cycle(2))
+    ['a', 'b', 'a', 'b']
+
+    An endless cycle over an empty source ends with a warning. Over a source that runs dry later it raises.
+    """
+
+    def __init__(self, source_datapipe: IterDataPipe[T_co], count: int | None = None) -> None:
+        self.source_datapipe = source_datapipe
+        self.count = None if count in (None, float("inf")) else as_integer("Cycler", "count", count)
+        if self.count is not None and self.count < 0:
+            raise ValueError(f"Expected non-negative count for Cycler, or None for no end, but got {count}.")
+
+    def __iter__(self) -> Iterator[T_co]:
+        if self.count is not None:
+            for _ in range(self.count):
+                yield from self.source_datapipe
+            return
+        last_with_items = None
+        for number in itertools.count():
+            for item in self.source_datapipe:
+                last_with_items = number
+                yield item
+            if last_with_items is None:
+                # Not an error: this may be the one worker whose shard is empty.
+                warnings.warn("cycle() ends at once, because its source is empty.", stacklevel=2)
+                return
+            if number - last_with_items == _MAX_EMPTY_PASSES:
+                raise RuntimeError(
+                    f"The source of cycle() has been empty for {_MAX_EMPTY_PASSES} passes. If it wraps an iterator or "
+                    "a generator, which can be read only once, wrap a list or put `in_memory_cache()` before the cycle."
+                )
+
+    def __len__(self) -> int:
+        if self.count is None:
+            raise TypeError("This Cycler instance cycles forever, and therefore doesn't have valid length")
+        return input_length(self, self.source_datapipe) * self.count

@@ -1,0 +1,32 @@
+"""Checks of constructor arguments, with one wording for all pipes."""
+
+import operator
+from typing import Any
+
+
+def check_callable(pipe: str, name: str, value: Any, *, optional: bool = False) -> None:
+    if not callable(value) and not (optional and value is None):
+        raise TypeError(f"A callable function is expected as {pipe}'s `{name}`, but got {type(value).__name__}.")
+
+
+def check_type(pipe: str, name: str, value: Any, expected: type) -> None:
+    if not isinstance(value, expected):
+        raise TypeError(f"{pipe}'s `{name}` must be of type {expected.__name__}, but got {type(value).__name__}.")
+
+
+def as_integer(pipe: str, name: str, value: Any) -> int:
+    """`value` as an int. Whole floats such as 1e4 count."""
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{pipe}'s `{name}` must be an integer, but got {value!r}.") from None
+
+
+def at_least(minimum: int, pipe: str, name: str, value: Any, error: type[Exception] = ValueError) -> int:
+    """`value` as an int that is `minimum` or more. `error` is the type that callers of torchdata 0.9 catch."""
+    number = as_integer(pipe, name, value)
+    if number < minimum:
+        raise error(f"{pipe}'s `{name}` must be at least {minimum}, but got {number}.")
+    return number
