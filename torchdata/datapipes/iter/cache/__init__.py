@@ -1,3 +1,6 @@
-"""Caches on disk and in memory."""
+"""Pipes that keep results, in memory or on disk."""
 
-__all__: list[str] = []
+from torchdata.datapipes.iter.cache.disk import EndOnDiskCacheHolder, OnDiskCacheHolder
+from torchdata.datapipes.iter.cache.memory import InMemoryCacheHolder
+
+__all__ = ["EndOnDiskCacheHolder", "InMemoryCacheHolder", "OnDiskCacheHolder"]

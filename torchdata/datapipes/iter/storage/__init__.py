@@ -1,3 +1,6 @@
-"""Listing, reading and saving files, local and remote."""
+"""Pipes that list, open and save files, here or on a remote store."""
 
-__all__: list[str] = []
+from torchdata.datapipes.iter.storage.hashing import HashChecker
+from torchdata.datapipes.iter.storage.saver import Saver
+
+__all__ = ["HashChecker", "Saver"]

@@ -1,0 +1,38 @@
+"""Saves items as local files."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import IterDataPipe, functional_datapipe
+
+from torchdata.datapipes._base import Stage
+from torchdata.datapipes.iter.storage.writing import destination, replacing, write_data, write_mode
+
+
+@functional_datapipe("save_to_disk")
+class Saver(Stage[str]):
+    """Write each `(name, data)` pair to the file `filepath_fn(name)`, or `name`, and yield that path.
+
+    >>> list(IterableWrapper([("a", "text")]).save_to_disk(filepath_fn="out/{}.txt".format))
+    ['out/a.txt']
+
+    The data is text, bytes or a stream. Missing folders are made. A file gets its name only once it is whole, so a
+    failed write leaves the earlier file as it was.
+    """
+
+    def __init__(
+        self, source_datapipe: IterDataPipe, mode: str = "w", filepath_fn: Callable[[Any], Any] | None = None
+    ) -> None:
+        self.source_datapipe = source_datapipe
+        self.mode = write_mode(mode)
+        self.filepath_fn = filepath_fn
+
+    def _process(self, items: Iterable[Any]) -> Iterator[str]:
+        for item in items:
+            path, data = destination(item, self.filepath_fn, self)
+            with replacing(path) as draft, open(draft, self.mode) as file:
+                write_data(file, data, self.mode, path)
+            yield path
+
+    def __len__(self) -> int:
+        return len(self.source_datapipe)  # type: ignore[arg-type]

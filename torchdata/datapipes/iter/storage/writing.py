@@ -1,0 +1,113 @@
+"""Writes data to files, so that a local one appears whole or not at all."""
+
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, Any
+
+from torchdata.datapipes.iter.storage.redaction import public_name
+
+CHUNK_BYTES = 1 << 20
+
+
+def write_mode(mode: str) -> str:
+    """`mode` as `open` takes it: "b" and "t" are short for "wb" and "wt"."""
+    if not isinstance(mode, str) or not re.fullmatch("[bt]?", mode.replace("w", "", 1).replace("+", "", 1)):
+        raise ValueError(f"`mode` must be 'wb' for bytes or 'w' for text, but got {mode!r}.")
+    return mode if "w" in mode else "w" + mode
+
+
+def destination(item: Any, filepath_fn: Callable[[Any], Any] | None, stage: object) -> tuple[Any, Any]:
+    """The path and the data of an item that is to be saved."""
+    if not isinstance(item, (tuple, list)) or len(item) != 2:
+        raise TypeError(f"{type(stage).__name__} needs (name, data) pairs, but got a {type(item).__name__}.")
+    name, data = item
+    return checked_path(name if filepath_fn is None else filepath_fn(name), stage), data
+
+
+def checked_path(path: Any, stage: object) -> Any:
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(
+            f"{type(stage).__name__} needs one path for each item, but got a {type(path).__name__}. "
+            "Pass a `filepath_fn` that returns a string."
+        )
+    return path
+
+
+def chunks_of(data: Any) -> Iterator[Any]:
+    """The pieces of a string, a buffer, a stream, or an iterable of strings or buffers."""
+    if hasattr(data, "read"):
+        while chunk := data.read(CHUNK_BYTES):
+            yield chunk
+    elif isinstance(data, Iterable) and not isinstance(data, str) and not _is_buffer(data):
+        yield from data
+    else:
+        yield data
+
+
+def write_data(file: IO[Any], data: Any, mode: str, path: Any) -> None:
+    binary = "b" in mode
+    for chunk in chunks_of(data):
+        if not (_is_buffer(chunk) if binary else isinstance(chunk, str)):
+            raise TypeError(
+                f"Cannot write {type(chunk).__name__} data to {public_name(path)} in mode {mode!r}. "
+                "Use mode='wb' for bytes and mode='w' for text."
+            )
+        file.write(chunk)
+
+
+def _is_buffer(data: Any) -> bool:
+    try:
+        memoryview(data).release()
+    except TypeError:
+        return False
+    return True
+
+
+def draft_name() -> str:
+    """A name for an unfinished file: hidden, unique, and short however long the final name is."""
+    return f".torchdata-{os.urandom(8).hex()}.tmp"
+
+
+def is_draft(path: str) -> bool:
+    return re.fullmatch(r"\.torchdata-[0-9a-f]{16}\.tmp", os.path.basename(path)) is not None
+
+
+class Draft:
+    """A place to write a local file, beside its final name so that publishing is one rename."""
+
+    def __init__(self, final: str | os.PathLike[str]) -> None:
+        # Through links, as `open` goes.
+        self._final = os.path.realpath(final)
+        if os.path.isdir(self._final):
+            raise IsADirectoryError(f"Cannot save a file as {final}, which is a folder. Give it another path.")
+        folder = os.path.dirname(self._final)
+        os.makedirs(folder, exist_ok=True)
+        self.path = os.path.join(folder, draft_name())
+
+    def publish(self) -> None:
+        with suppress(OSError):
+            shutil.copymode(self._final, self.path)
+        os.replace(self.path, self._final)
+
+    def discard(self) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(self.path)
+
+
+@contextmanager
+def replacing(final: str | os.PathLike[str]) -> Iterator[str]:
+    """A path to write to, whose file replaces `final` if the block succeeds."""
+    if os.path.exists(final) and not os.path.isfile(final) and not os.path.isdir(final):
+        # A device or a named pipe must stay what it is.
+        yield os.fspath(final)
+        return
+    draft = Draft(final)
+    try:
+        yield draft.path
+        draft.publish()
+    except BaseException:
+        draft.discard()
+        raise
