@@ -1,3 +1,7 @@
 """Zip, rar and compressed files."""
 
-__all__: list[str] = []
+from torchdata.datapipes.iter.archives.decompressor import CompressionType, Decompressor, Extractor
+from torchdata.datapipes.iter.archives.single_files import Bz2FileLoader, XzFileLoader
+from torchdata.datapipes.iter.archives.zip_loader import ZipArchiveLoader
+
+__all__ = ["Bz2FileLoader", "CompressionType", "Decompressor", "Extractor", "XzFileLoader", "ZipArchiveLoader"]

@@ -1,0 +1,144 @@
+"""The stream that every loader here yields: opened on first read, and naming its file in errors."""
+
+import io
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torchdata.datapipes.iter.archives.streams import CHUNK_BYTES, shown
+
+Chunks = Generator[bytes, None, None]
+
+
+@contextmanager
+def naming(path: object) -> Iterator[None]:
+    """Put `path` into the errors of a library that reads it. They keep their type where it takes a message."""
+    try:
+        yield
+    except (MemoryError, ImportError, Warning, io.UnsupportedOperation):
+        raise
+    except Exception as error:
+        if shown(path) in str(error):
+            raise
+        reason = str(error).rstrip(".") or "it ends early"
+        message = f"Cannot read {shown(path)}: {reason}. If the file is damaged or incomplete, fetch it again."
+        try:
+            named = type(error)(message)
+        except TypeError:
+            named = OSError(message)
+        raise named from error
+
+
+def chunks_of(file: Any) -> Chunks:
+    with file:
+        while chunk := file.read(CHUNK_BYTES):
+            yield chunk
+
+
+class _Unpacked(io.RawIOBase):
+    """A file over the chunks that `start()` yields. It seeks by reading, so that checksums always cover the data."""
+
+    mode = "rb"
+
+    def __init__(self, name: str, start: Callable[[], Chunks], size: int | None, restartable: bool) -> None:
+        self.name = name
+        self.start = start
+        self.size = size
+        self._restartable = restartable
+        self._position = 0
+        self._chunks: Chunks | None = None
+        self._chunk = b""
+        self._chunk_offset = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return self._restartable
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if whence == io.SEEK_END:
+            while self.size is None:
+                self._advance()
+            offset += self.size
+        elif whence == io.SEEK_CUR:
+            offset += self._position
+        if offset < 0:
+            raise OSError(f"Cannot seek before the start of {shown(self.name)}")
+        self._position = offset
+        return offset
+
+    def _stop(self) -> None:
+        if self._chunks is not None:
+            self._chunks.close()
+        self._chunks, self._chunk, self._chunk_offset = None, b"", 0
+
+    def _advance(self) -> bool:
+        """Move to the next chunk, if there is one."""
+        self._chunk_offset += len(self._chunk)
+        self._chunk = b""
+        try:
+            with naming(self.name):
+                if self._chunks is None:
+                    self._chunks = self.start()
+                self._chunk = next(self._chunks, b"")
+        except BaseException:
+            # A generator that has raised looks exhausted, which the next read would take for the end of the file.
+            self._stop()
+            raise
+        if not self._chunk:
+            self.size = self._chunk_offset
+        return bool(self._chunk)
+
+    def _rest_of_chunk(self) -> memoryview:
+        if self._position < self._chunk_offset:
+            self._stop()
+        while self._position >= self._chunk_offset + len(self._chunk) and self._advance():
+            pass
+        return memoryview(self._chunk)[self._position - self._chunk_offset :]
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._rest_of_chunk()[: len(buffer)]
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def readall(self) -> bytes:
+        position, whole = self._position, io.BytesIO()
+        try:
+            while data := self._rest_of_chunk():
+                self._position += whole.write(data)
+        except BaseException:
+            self._position = position
+            raise
+        return whole.getvalue()
+
+    def close(self) -> None:
+        self._stop()
+        super().close()
+
+
+class Member(io.BufferedReader):
+    """A binary file with the content that `start()` yields in non-empty chunks.
+
+    It can seek if `start` may be called again (`restartable`). One of known `size` pickles as a copy of its content.
+    """
+
+    raw: _Unpacked
+
+    def __init__(self, name: str, start: Callable[[], Chunks], size: int | None = None, restartable: bool = True):
+        super().__init__(_Unpacked(name, start, size, restartable))
+        self._pickles = size is not None
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if not self._pickles:
+            raise TypeError(f"Cannot pickle the open stream of {shown(self.name)}. Read or parse it first.")
+        copy = io.BytesIO()
+        if not self.closed:
+            with naming(self.name):
+                copy.writelines(self.raw.start())
+            copy.seek(self.tell())
+        return io.BytesIO, (), copy.__getstate__()  # type: ignore[attr-defined]

@@ -1,0 +1,93 @@
+"""Zip archives."""
+
+import functools
+import os
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from torch.utils.data import functional_datapipe
+from torch.utils.data.datapipes.utils.common import StreamWrapper
+
+from torchdata.datapipes.iter.archives.loader import Loader, member_path, random_access
+from torchdata.datapipes.iter.archives.member import Chunks, Member, chunks_of, naming
+from torchdata.datapipes.iter.archives.streams import read_up_to, shown
+
+ENTRY_MARK = b"PK\x03\x04"
+_DIRECTORY_MARK = b"PK\x01\x02"
+_ENCRYPTED_FLAG = 0x1
+_UTF8_NAME_FLAG = 0x800
+_MADE_ON_WINDOWS = 0
+
+
+@contextmanager
+def _as_bad_zip_file() -> Iterator[None]:
+    """`zipfile` lets the errors of whatever trips over the damage through; callers catch BadZipFile."""
+    try:
+        yield
+    except (EOFError, UnicodeDecodeError, OverflowError, struct.error, zlib.error) as error:
+        raise zipfile.BadZipFile(str(error) or "the data ends early") from error
+
+
+def open_zip(path: str, stream: Any) -> zipfile.ZipFile:
+    with naming(path), _as_bad_zip_file():
+        stream.seek(0)
+        starts_with_entry = read_up_to(stream, len(ENTRY_MARK)) == ENTRY_MARK
+        archive = zipfile.ZipFile(stream)
+        entries = archive.infolist()
+        # `zipfile` does not count entries, so a wrong length in one swallows those that follow.
+        if entries and any(
+            _DIRECTORY_MARK in field for field in (entries[-1].comment, entries[-1].orig_filename.encode())
+        ):
+            raise zipfile.BadZipFile("its list of members is damaged")
+        # What is left of a truncated archive may end in the directory of a zip stored inside it.
+        if starts_with_entry and not any(entry.header_offset == 0 for entry in entries):
+            raise zipfile.BadZipFile("its list of members is missing or incomplete")
+    return archive
+
+
+def _name(entry: zipfile.ZipInfo) -> str:
+    name = entry.filename
+    if not entry.flag_bits & _UTF8_NAME_FLAG:
+        # macOS and Info-ZIP write UTF-8 without saying so. Names in the old code page are hardly ever valid UTF-8.
+        with suppress(UnicodeError):
+            name = name.encode("cp437").decode("utf-8")
+    return name.replace("\\", "/") if entry.create_system == _MADE_ON_WINDOWS else name
+
+
+def _content(path: str, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Chunks:
+    if entry.flag_bits & _ENCRYPTED_FLAG:
+        raise RuntimeError(
+            f"{shown(path)} is encrypted. Use `decompress()`, which yields the ZipFile, and give that the password."
+        )
+    with _as_bad_zip_file():
+        yield from chunks_of(archive.open(entry))
+
+
+@functional_datapipe("load_from_zip")
+class ZipArchiveLoader(Loader):
+    """Yields `(path, stream)` for each file in each zip archive. The path is the archive's, then the member's.
+
+    >>> import zipfile
+    >>> with zipfile.ZipFile("a.zip", "w") as archive:
+    ...     archive.writestr("train/1.txt", "one")
+    >>> [(path, stream.read()) for path, stream in IterableWrapper(["a.zip"]).open_files("b").load_from_zip()]
+    [('a.zip/train/1.txt', b'one')]
+
+    Members can be read later and in any order; the archive closes with the last of them. An archive that cannot seek
+    is copied first, because its list of members is at the end. `length` is what `len` reports.
+    """
+
+    def _members(self, path: str, stream: Any) -> Iterator[tuple[str, StreamWrapper]]:
+        with random_access(stream) as source:
+            archive = open_zip(path, source)
+            for entry in archive.infolist():
+                name = _name(entry)
+                if name.endswith("/") and not entry.file_size:
+                    continue
+                inner = os.path.normpath(member_path(path, name))
+                member = Member(inner, functools.partial(_content, inner, archive, entry), entry.file_size)
+                yield inner, StreamWrapper(member, source, name=inner)
