@@ -1,0 +1,108 @@
+import codecs
+import io
+import os
+
+import pytest
+from hypothesis import given as for_all
+from hypothesis import strategies as st
+
+from support.archives import Trickle, given, opened
+from torchdata.datapipes.iter import IterableWrapper
+
+pytestmark = pytest.mark.filterwarnings("error")
+LINES = ["naïve", "", "猫 \u2028 \x0c \u0a0a", "last"]
+
+
+def lines(pipe, **options):
+    return list(pipe.readlines(return_path=False, **options))
+
+
+@pytest.mark.parametrize("mode", ["t", "b"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_text_as_people_save_it(tmp_path, mode, newline, encoding):
+    text = newline.join(LINES)
+    files = {
+        "ended": (text + newline).encode(encoding),
+        "not-ended": text.encode(encoding),
+        "empty": "".encode(encoding),
+    }
+    options = {"encoding": "utf-8"} if mode == "t" else {}
+    assert lines(opened(tmp_path, files, mode, **options), decode=True) == LINES * 2
+
+
+@pytest.mark.parametrize("newline", [b"\n", b"\r\n", b"\r"])
+def test_bytes_stay_bytes(newline):
+    assert lines(given("a", codecs.BOM_UTF8 + b"one" + newline + b"\xff")) == [b"one", b"\xff"]
+
+
+@for_all(st.text("ab\r\né猫"), st.integers(1, 5), st.booleans())
+def test_lines_do_not_depend_on_how_the_bytes_arrive(text, step, decode):
+    data = (text + "\n" + text).encode()
+    expected = [line.decode() if decode else line for line in io.BytesIO(data)]
+    assert lines(given("a", Trickle(data, step)), decode=decode, strip_newline=False) == expected
+
+
+def test_a_line_from_a_pipe_arrives_before_the_next_is_written():
+    reading, writing = os.pipe()
+    with open(writing, "wb", buffering=0) as writer, open(reading, "rb") as reader:
+        writer.write(b"first line\n")
+        assert next(iter(given("pipe", reader).readlines())) == ("pipe", b"first line")
+
+
+def test_skip_lines_applies_to_each_file_and_may_exceed_it(tmp_path):
+    assert lines(opened(tmp_path, {"a": b"1\n2\n3", "b": b"4", "c": b"5\n6\n7\n"}), skip_lines=2) == [b"3", b"7"]
+
+
+def test_bytes_of_another_encoding():
+    data = "plain\ncafé\nthé".encode("cp1252")
+    with pytest.warns(UnicodeWarning, match=r"a\.txt, at byte 9.*`encoding`") as caught:
+        assert lines(given("a.txt", Trickle(data)), decode=True) == ["plain", "caf", "th"]
+    assert len(caught) == 1
+    with pytest.raises(UnicodeDecodeError, match=r"a\.txt, at byte 9.*`encoding`"):
+        lines(given("a.txt", data), decode=True, errors="strict")
+    assert lines(given("a.txt", data), decode=True, errors="replace")[1] == "caf\ufffd"
+    assert lines(given("a.txt", data), decode=True, encoding="cp1252") == ["plain", "café", "thé"]
+
+
+def test_file_opened_with_the_wrong_encoding(tmp_path):
+    with pytest.raises(UnicodeDecodeError, match=r"a\.txt.*open_files\(encoding="):
+        lines(opened(tmp_path, {"a.txt": b"caf\xe9\n"}, "t", encoding="utf-8"))
+
+
+def test_utf16_is_not_split_as_bytes():
+    with pytest.raises(ValueError, match=r"a\.txt is utf-16.*decode=True"):
+        lines(given("a.txt", "a\nb".encode("utf-16")))
+
+
+def test_stream_is_closed_after_a_break_and_then_refused():
+    stream = io.BytesIO(b"1\n2\n")
+    next(iter(given("a.txt", stream).readlines()))
+    assert stream.closed
+    with pytest.raises(ValueError, match=r"a\.txt already closed"):
+        lines(given("a.txt", stream))
+
+
+@pytest.mark.parametrize("item", ["ab", ("a", b"data"), ("a", io.BytesIO(), 1)])
+def test_items_that_are_not_open_files(item):
+    with pytest.raises(TypeError, match=r"LineReader takes \(path, stream\) pairs"):
+        lines(IterableWrapper([item]))
+
+
+def test_bad_arguments_are_refused_when_built():
+    with pytest.raises(ValueError, match="skip_lines"):
+        IterableWrapper([]).readlines(skip_lines=-1)
+    with pytest.raises(LookupError, match="utf-9"):
+        IterableWrapper([]).readlines(encoding="utf-9")
+
+
+def test_paragraphs(tmp_path):
+    files = opened(tmp_path, {"a": b"\r\n1\r\n2\r\n\r\n\r\n3", "b": b"4\n\n"})
+    a, b = str(tmp_path / "a"), str(tmp_path / "b")
+    assert list(files.readlines().lines_to_paragraphs()) == [(a, b"1\n2"), (a, b"3"), (b, b"4")]
+    assert list(files.readlines(decode=True).lines_to_paragraphs(" ".join)) == [(a, "1 2"), (a, "3"), (b, "4")]
+
+
+def test_paragraphs_need_paths():
+    with pytest.raises(TypeError, match="return_path=True"):
+        list(IterableWrapper(["ab", "cd"]).lines_to_paragraphs())

@@ -1,0 +1,132 @@
+"""CSV files as rows or as dicts."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from itertools import islice
+from typing import Any
+
+from torch.utils.data import functional_datapipe
+
+from torchdata.datapipes._base import Stage
+from torchdata.datapipes.iter.archives.streams import open_streams, shown
+from torchdata.datapipes.iter.records.csv_rows import dialect_of, read_rows
+from torchdata.datapipes.iter.records.text import check_options, read_lines
+
+
+class _CSVStage(Stage[Any]):
+    # Entries of `fmtparams` that are for `_records`, not for the dialect.
+    _record_options: tuple[str, ...] = ()
+
+    def __init__(
+        self,
+        source_datapipe: Iterable[tuple[str, Any]],
+        *,
+        skip_lines: int = 0,
+        decode: bool = True,
+        encoding: str = "utf-8",
+        errors: str = "ignore",
+        return_path: bool = False,
+        **fmtparams: Any,
+    ) -> None:
+        check_options(skip_lines, encoding, errors)
+        self.source_datapipe = source_datapipe
+        self.skip_lines = skip_lines
+        self.decode = decode
+        self.encoding = encoding
+        self.errors = errors
+        self.return_path = return_path
+        self.fmtparams = fmtparams
+        dialect_of(self._format())
+
+    def _format(self) -> dict[str, Any]:
+        return {name: value for name, value in self.fmtparams.items() if name not in self._record_options}
+
+    def _records(self, path: str, rows: Iterator[list[Any]]) -> Iterator[Any]:
+        raise NotImplementedError
+
+    def _process(self, items: Iterable[Any]) -> Iterator[Any]:
+        for path, stream in open_streams(self, items):
+            with closing(stream):
+                lines = read_lines(
+                    path, stream, decode=self.decode, encoding=self.encoding, errors=self.errors, newline=""
+                )
+                rows = read_rows(path, islice(lines, self.skip_lines, None), self._format(), self.skip_lines)
+                for record in self._records(path, rows):
+                    yield (path, record) if self.return_path else record
+
+
+@functional_datapipe("parse_csv")
+class CSVParser(_CSVStage):
+    r"""Yields the rows of each `(path, stream)` as lists of strings, and closes the stream.
+
+    >>> import io
+    >>> files = IterableWrapper([("a.csv", io.BytesIO(b'id;text\r\n1;"two\nlines"\r\n'))])
+    >>> list(files.parse_csv(skip_lines=1, delimiter=";"))
+    [['1', 'two\nlines']]
+
+    `fmtparams` are those of `csv.reader`; `decode`, `encoding` and `errors` are as for `LineReader`. An empty line
+    gives `[]`. A quote that is never closed is an error, unless `strict=False` is passed.
+    """
+
+    def __init__(
+        self,
+        source_datapipe: Iterable[tuple[str, Any]],
+        *,
+        skip_lines: int = 0,
+        decode: bool = True,
+        encoding: str = "utf-8",
+        errors: str = "ignore",
+        return_path: bool = False,
+        as_tuple: bool = False,
+        **fmtparams: Any,
+    ) -> None:
+        super().__init__(
+            source_datapipe,
+            skip_lines=skip_lines,
+            decode=decode,
+            encoding=encoding,
+            errors=errors,
+            return_path=return_path,
+            **fmtparams,
+        )
+        self.as_tuple = as_tuple
+
+    def _records(self, path: str, rows: Iterator[list[Any]]) -> Iterator[Any]:
+        return map(tuple, rows) if self.as_tuple else rows
+
+
+@functional_datapipe("parse_csv_as_dict")
+class CSVDictParser(_CSVStage):
+    r"""Yields the rows of each `(path, stream)` as dicts, keyed by that file's header, and closes the stream.
+
+    >>> import io
+    >>> files = IterableWrapper([("a.csv", io.StringIO("id,label\n1,cat\n\n2\n"))])
+    >>> list(files.parse_csv_as_dict())
+    [{'id': '1', 'label': 'cat'}, {'id': '2', 'label': None}]
+
+    `fmtparams` are those of `csv.DictReader`, with `fieldnames`, `restkey` and `restval`. The rest is as for
+    `CSVParser`, except that empty lines are skipped.
+    """
+
+    _record_options = ("fieldnames", "restkey", "restval")
+
+    def _records(self, path: str, rows: Iterator[list[Any]]) -> Iterator[Any]:
+        names, restkey, restval = map(self.fmtparams.get, self._record_options)
+        rows = filter(None, rows)
+        names = list(next(rows, []) if names is None else names)
+        if repeated := [name for name, count in Counter(names).items() if count > 1 and name != ""]:
+            warnings.warn(
+                f"{shown(path)} has several columns named {repeated[0]!r}, and only the last is kept. "
+                "Pass distinct `fieldnames` with `skip_lines=1`, or use `parse_csv`.",
+                stacklevel=1,
+            )
+        width = len(names)
+        for row in rows:
+            if len(row) < width:
+                row += [restval] * (width - len(row))
+            record = dict(zip(names, row, strict=False))
+            if len(row) > width:
+                record[restkey] = row[width:]
+            yield record
