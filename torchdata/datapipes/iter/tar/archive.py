@@ -1,0 +1,137 @@
+"""Turns one input stream into members, a batch at a time."""
+
+import io
+import tarfile
+import warnings
+import weakref
+from collections.abc import Generator, Iterator, Sequence
+from itertools import repeat
+from typing import Any, NamedTuple
+
+from torch.utils.data.datapipes.utils.common import StreamWrapper
+
+from torchdata.datapipes.iter.tar.compression import compression_of, decompressed
+from torchdata.datapipes.iter.tar.forward import ForwardArchive, ForwardFile
+from torchdata.datapipes.iter.tar.headers import Header
+from torchdata.datapipes.iter.tar.index import Index
+from torchdata.datapipes.iter.tar.member import _TarMember
+from torchdata.datapipes.iter.tar.names import folder_of
+from torchdata.datapipes.iter.tar.runs import Run, read_run, run_of
+from torchdata.datapipes.iter.tar.shard import _TarShard, local_shard
+from torchdata.datapipes.iter.tar.source import Archive, Source, unreadable
+from torchdata.datapipes.iter.tar.sparse import _TarSparseFile
+from torchdata.datapipes.iter.tar.spill import LazyContent, SpillFile, content_of
+
+
+class Batch(NamedTuple):
+    stems: Sequence[str]
+    extensions: Sequence[str]
+    members: list[_TarMember]
+
+
+def _unwrapped(stream: Any) -> Any:
+    while isinstance(stream, StreamWrapper):
+        stream = stream.file_obj
+    return stream
+
+
+def _close(stream: Any) -> None:
+    if isinstance(stream, StreamWrapper):
+        stream.autoclose()
+    elif hasattr(stream, "close"):
+        stream.close()
+
+
+def _batch(folder: str, run: Run, source: Source, offsets: Sequence[int]) -> Batch:
+    spans: Any = zip(repeat(source), run.sizes, offsets)
+    if run.sparse:
+        size, extents = run.sparse
+        spans = [(_TarSparseFile(source, offsets[0], extents), size, 0)]
+    members = [_TarMember(f"{folder}{s}{e}", span) for s, e, span in zip(run.stems, run.extensions, spans, strict=True)]
+    return Batch(run.stems, run.extensions, members)
+
+
+def _with_members(path: str, runs: Iterator[Run]) -> Iterator[Run]:
+    """The runs that hold members. Of the others, the first link and the end may give a warning."""
+    warned = False
+    for run in runs:
+        if run.stems:
+            yield run
+        elif run.warning and (run.end is None or not warned):
+            warned = True
+            warnings.warn(f"The tar archive {path} {run.warning}", stacklevel=1)
+
+
+def _forward_runs(archive: Archive, opened: tarfile.TarFile | None) -> Iterator[Run]:
+    run = Run(0, {})
+    if opened is not None and (first := opened.next()) is not None:
+        yield (run := run_of(archive, Header(first, opened.offset, dict(opened.pax_headers or {}))))
+    while run.end is not None:
+        yield (run := read_run(archive, archive.pread, run.end, run.defaults, 1))
+
+
+class ArchiveReader:
+    """Reads the archives of one pass.
+
+    `compression` is the one to insist on, if any. With `eager`, no member is given out before all its bytes are there.
+    """
+
+    def __init__(self, index: Index, compression: str | None, eager: bool) -> None:
+        self._index, self._compression, self._eager = index, compression, eager
+        self._spill = SpillFile()
+
+    def _open(self, path: str, stream: Any) -> tuple[Archive, tarfile.TarFile | None]:
+        """The uncompressed archive, and the `TarFile` that has taken its first header if that cannot be read again."""
+        file, expected = _unwrapped(stream), self._compression
+        if isinstance(file, tarfile.TarFile):
+            opened, file, expected = file, _unwrapped(file.fileobj), None
+            if not (hasattr(file, "seekable") and file.seekable()):
+                return (ForwardArchive(path, file, file.tell()), opened)
+            file.seek(0)
+        if isinstance(file, io.TextIOBase) or not hasattr(file, "read"):
+            raise TypeError(
+                f"load_from_tar needs a binary stream, but {path} came with a {type(file).__name__}. "
+                "Open files with open_files(mode='b')."
+            )
+        archive: Archive = local_shard(path, file) or ForwardArchive(path, file)
+        found = compression_of(archive.pread(tarfile.BLOCKSIZE, 0))
+        if expected not in (None, found):
+            raise unreadable(path, 0, f"its format is {found!r}, but `mode` asks for {expected!r}. Use mode='r:*'.")
+        if found == "tar":
+            return archive, None
+        packed = ForwardFile(archive) if isinstance(archive, ForwardArchive) else file
+        return ForwardArchive(f"{path} (decompressed)", decompressed(found, packed, path)), None
+
+    def batches(self, path: str, stream: Any) -> Generator[Batch, None, None]:
+        """The members in `stream`, which is closed as soon as nothing needs it."""
+        folder = folder_of(path)
+        # The member that has yet to take all its bytes from the stream.
+        lazy: weakref.ref[LazyContent] | None = None
+        try:
+            archive, opened = self._open(path, stream)
+            if isinstance(archive, _TarShard):
+                _close(stream)
+                for run in _with_members(path, self._index.runs(archive)):
+                    yield _batch(folder, run, archive, run.offsets)
+                return
+            for run in _with_members(path, _forward_runs(archive, opened)):
+                name = run.stems[0] + run.extensions[0]
+                content: Any = content_of(archive, run.offsets[0], run.sizes[0], name, self._spill)
+                if isinstance(content, LazyContent):
+                    if self._eager:
+                        content.detach()
+                    else:
+                        lazy = weakref.ref(content)
+                batch, content = _batch(folder, run, content, [0]), None
+                yield batch
+                # From here on only the consumer can hold the member.
+                batch.members.clear()
+                content, lazy = lazy and lazy(), None
+                if content:
+                    content.detach()
+        finally:
+            if held := lazy and lazy():
+                # A pass that stops early does not wait for a large member: the member takes the stream over.
+                weakref.finalize(held, _close, stream)
+            else:
+                _close(stream)

@@ -1,0 +1,139 @@
+"""The stream that `load_from_tar` yields for each member."""
+
+import io
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data.datapipes.utils.common import StreamWrapper
+
+from torchdata.datapipes.iter.tar.source import Source
+
+# A source, and the size and offset of the member's bytes in it.
+Span = tuple[Source, int, int]
+
+_MAX_BUFFER_BYTES = 1 << 16
+# What a closed member refers to.
+_NOTHING: Any = (None, 0, 0)
+
+
+class _Window(io.RawIOBase):
+    mode = "rb"
+
+    def __init__(self, name: str, span: Span, position: int) -> None:
+        self.name = name
+        self._source, self._size, self._offset = span
+        self._position = position
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if whence not in (io.SEEK_SET, io.SEEK_CUR, io.SEEK_END):
+            raise ValueError(f"whence must be 0, 1 or 2, not {whence}")
+        # Kept inside the member, as tarfile's members do.
+        self._position = min(max((0, self._position, self._size)[whence] + offset, 0), self._size)
+        return self._position
+
+    def _take(self, size: int) -> bytes:
+        size = min(size, self._size - self._position)
+        data = self._source.read_exactly(size, self._offset + self._position) if size else b""
+        self._position += size
+        return data
+
+    def readall(self) -> bytes:
+        return self._take(self._size)
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        data = self._take(len(view))
+        view[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        self._source = _NOTHING[0]
+        super().close()
+
+
+class _TarMember(StreamWrapper):
+    """A complete binary file over a span of bytes.
+
+    Most members are read whole or not at all, so the file object behind the wrapper is made only when it is needed.
+    """
+
+    __slots__ = ("_span", "_unread", "name")
+
+    # The defaults spare each member the cost of `StreamWrapper.__init__`.
+    child_counter = 0
+    parent_stream = None
+    close_on_last_child = False
+    closed = False
+    _file: io.BufferedReader | None = None
+
+    def __init__(self, name: str, span: Span) -> None:
+        self.name = name
+        self._span = span
+        # The span, for as long as nothing has touched the member.
+        self._unread: Span | None = span
+
+    # Reference counts release all that a member holds. A finalizer cannot be disinherited, and this one runs in C.
+    __del__ = tuple  # type: ignore[assignment]
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size == -1 and (span := self._unread):
+            source, length, offset = span
+            data = source.read_exactly(length, offset)
+            self._unread = None
+            return data
+        return self.file_obj.read(size)
+
+    @property
+    def file_obj(self) -> io.BufferedReader:  # type: ignore[override]
+        if self._file is None:
+            size = self._span[1]
+            window = _Window(self.name, self._span, 0 if self._unread else size)
+            self._file, self._unread = io.BufferedReader(window, min(size + 1, _MAX_BUFFER_BYTES)), None
+            if self.closed:
+                self._file.close()
+        return self._file
+
+    def __getattr__(self, name: str) -> Any:
+        # Libraries probe objects for special names, which is no reason to make the file.
+        if name.startswith("_") or not hasattr(io.BufferedReader, name):
+            raise AttributeError(f"a tar member has no attribute {name!r}")
+        return getattr(self.file_obj, name)
+
+    def close(self) -> None:  # type: ignore[override]
+        self.closed, self._span, self._unread = True, _NOTHING, None
+        if self._file is not None:
+            self._file.close()
+
+    def __enter__(self) -> "_TarMember":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Iterator[bytes]:
+        # Not the file itself, which a generator that delegates to it would close at a `break`.
+        return iter(self.file_obj.readline, b"")
+
+    def __repr__(self) -> str:
+        return f"StreamWrapper<{self.name},{'closed' if self.closed else f'{self._span[1]} bytes'}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._unread:
+            return _TarMember, (self.name, self._span)
+        return _TarMember, (self.name, self._span), {"position": None if self.closed else self.file_obj.tell()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["position"] is None:
+            self.close()
+        else:
+            self.file_obj.seek(state["position"])
+
+
+# pandas and others tell binary files from text files this way.
+io.BufferedIOBase.register(_TarMember)

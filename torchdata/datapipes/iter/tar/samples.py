@@ -1,0 +1,69 @@
+"""The `webdataset` pipe."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import functional_datapipe
+
+from torchdata.datapipes._base import Stage
+from torchdata.datapipes.iter.tar.names import Visit, key_length
+
+
+def is_whole(sample: dict[str, Any], visit: Visit | None) -> bool:
+    """False for no sample, and for one that damage may have cut, of which `load_from_tar` has warned."""
+    return bool(sample) and (visit is None or visit.cut_key != sample["__key__"])
+
+
+def warn_of_duplicate(key: str, extension: str, warned_folder: str | None) -> str:
+    """Warn unless the last warning was about the same folder. Returns the folder."""
+    folder = key.rpartition("/")[0]
+    if folder != warned_folder:
+        warnings.warn(
+            f"webdataset got {key}{extension} twice. Each repeated member starts another sample with the same key. "
+            "Give the members of an archive distinct names.",
+            stacklevel=1,
+        )
+    return folder
+
+
+@functional_datapipe("webdataset")
+class WebDataset(Stage[dict[str, Any]]):
+    """Groups neighbouring (path, value) pairs whose paths differ only in their extension into one dictionary.
+
+    >>> files = [("s.tar/cat.jpg", "picture"), ("s.tar/cat.seg.png", "mask"), ("s.tar/dog.jpg", "photo")]
+    >>> list(IterableWrapper(files).webdataset())
+    [{'__key__': 's.tar/cat', '.jpg': 'picture', '.seg.png': 'mask'}, {'__key__': 's.tar/dog', '.jpg': 'photo'}]
+
+    The extension starts at the first dot of the file's name. Files without one are ignored, and so are hidden files,
+    such as the `._cat.jpg` that macOS adds. A path that comes twice starts another sample, with a warning. After
+    `load_from_tar(on_error="warn")`, the last sample before any damage is dropped, since it may lack members.
+    """
+
+    def __init__(self, source_datapipe: Iterable[tuple[str, Any]]) -> None:
+        self.source_datapipe = source_datapipe
+
+    def _process(self, items: Iterable[Any]) -> Iterator[dict[str, Any]]:
+        sample: dict[str, Any] = {}
+        sample_key = sample_visit = warned_folder = None
+        for item in items:
+            if not (isinstance(item, (tuple, list)) and len(item) == 2 and isinstance(item[0], str)):
+                raise TypeError(
+                    f"webdataset takes (path, value) pairs whose path is a str, as load_from_tar yields them, "
+                    f"but got a {type(item).__name__} that is not one."
+                )
+            path, value = item
+            cut = key_length(path)
+            key, extension, visit = path[:cut].replace("\\", "/"), path[cut:], getattr(path, "visit", None)
+            if not extension:
+                continue
+            same = key == sample_key and visit is sample_visit
+            if not same or extension in sample:
+                if same:
+                    warned_folder = warn_of_duplicate(key, extension, warned_folder)
+                if is_whole(sample, sample_visit):
+                    yield sample
+                sample, sample_key, sample_visit = {"__key__": key}, key, visit
+            sample[extension] = value
+        if is_whole(sample, sample_visit):
+            yield sample

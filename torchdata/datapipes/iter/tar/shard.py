@@ -1,0 +1,126 @@
+"""A plain local tar, read by position through a bounded number of descriptors.
+
+Nothing here takes a lock or uses a file position, so any thread and any forked process may read.
+"""
+
+import io
+import os
+import stat
+import tarfile
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from torchdata.datapipes.iter.tar.source import read_whole, unreadable
+
+MAX_OPEN_SHARDS = 256
+
+# Oldest first.
+_open_shards: "OrderedDict[weakref.ref[_TarShard], None]" = OrderedDict()
+
+
+class _Descriptor:
+    """Closes with its last reference, so that it cannot be closed, and its number reused, under a reading thread."""
+
+    __slots__ = ("number",)
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        close(self.number)
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int, int]:
+    # Without the device, whose number differs between machines that share a file system.
+    return status.st_size, status.st_mtime_ns, status.st_ino
+
+
+def _make_room() -> None:
+    allowed = os.sysconf("SC_OPEN_MAX")
+    limit = MAX_OPEN_SHARDS if allowed < 0 else min(MAX_OPEN_SHARDS, allowed // 4)
+    # Another thread may empty the table meanwhile.
+    with suppress(KeyError):
+        while len(_open_shards) >= limit:
+            if (oldest := _open_shards.popitem(last=False)[0]()) is not None:
+                oldest._descriptor = None
+
+
+class _TarShard:
+    """One version of the file at `location`, which the user knows as `path`. Dropping it closes the file."""
+
+    def __init__(self, path: str, location: str, stamp: tuple[int, int, int]) -> None:
+        self.path = path
+        self.location = location
+        self.stamp = stamp
+        self.size, self.modified_ns, _ = stamp
+        self._descriptor: _Descriptor | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _TarShard, (self.path, self.location, self.stamp)
+
+    def _changed(self, offset: int) -> tarfile.ReadError:
+        reason = "it has changed since its members were listed. Leave shards as they are until the pass is over."
+        return unreadable(self.path, offset, reason)
+
+    def _open(self, offset: int = 0) -> _Descriptor:
+        _make_room()
+        try:
+            # Without blocking, in case a named pipe has taken the file's place.
+            descriptor = _Descriptor(os.open(self.location, os.O_RDONLY | os.O_NONBLOCK))
+        except OSError as error:
+            reason = f"it cannot be opened again ({error}). Keep a shard until its members have been read."
+            raise unreadable(self.path, offset, reason) from error
+        if _stamp(os.fstat(descriptor.number)) != self.stamp:
+            raise self._changed(offset)
+        os.set_blocking(descriptor.number, True)
+        self._descriptor = descriptor
+        _open_shards[weakref.ref(self, partial(_open_shards.pop, default=None))] = None
+        return descriptor
+
+    def status(self) -> os.stat_result:
+        descriptor = self._descriptor or self._open()
+        return os.fstat(descriptor.number)
+
+    def pread(self, size: int, offset: int) -> bytes:
+        descriptor = self._descriptor or self._open(offset)
+        try:
+            data = os.pread(descriptor.number, size, offset)
+            # After the read, so that a write which overtook it is seen.
+            status = os.fstat(descriptor.number)
+        except OSError as error:
+            raise unreadable(self.path, offset, error) from error
+        if status.st_mtime_ns != self.modified_ns or status.st_size != self.size:
+            raise self._changed(offset)
+        return data
+
+    def read_exactly(self, size: int, offset: int) -> bytes:
+        data = self.pread(size, offset)
+        return data if len(data) == size else read_whole(self, size, offset, "a member")
+
+    @contextmanager
+    def unchecked(self) -> Iterator[Callable[[int, int], bytes]]:
+        """A bare `pread` for many small reads, with one check for changes after them all."""
+        descriptor = self._descriptor or self._open()
+        yield partial(os.pread, descriptor.number)
+        self.pread(0, 0)
+
+
+def local_shard(path: str, file: object) -> _TarShard | None:
+    """The shard that `file` is open on, if it is an ordinary file, at its start, that its name still leads to."""
+    # Exact types, since a subclass may change what is read.
+    raw: Any = file.raw if type(file) is io.BufferedReader else file
+    if type(raw) is not io.FileIO or raw.closed or isinstance(raw.name, int) or not hasattr(os, "pread"):
+        return None
+    status = os.fstat(raw.fileno())
+    if not stat.S_ISREG(status.st_mode) or file.tell():  # type: ignore[attr-defined]
+        return None
+    shard = _TarShard(path, os.path.realpath(os.fsdecode(raw.name)), _stamp(status))
+    try:
+        shard.status()
+    except tarfile.ReadError:
+        return None
+    return shard
