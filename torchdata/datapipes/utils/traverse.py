@@ -1,30 +1,34 @@
 """Finds the graph of a DataPipe by reading attributes. Nothing is serialized and no global hook is set.
 
-This file is also copied into other projects, so it needs only torch 2.0+ and the standard library of Python 3.8+.
+This file is shared between projects, so it needs only torch 2.0+ and the standard library of Python 3.8+.
 """
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import gc
 import io
 import itertools
+import logging
 import sys
 import types
 import weakref
-from collections.abc import Collection, Iterable, Iterator
-from typing import Any, Dict, Tuple, Union  # noqa: UP035
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, Dict, Tuple, TypeVar, Union  # noqa: UP035
 
 import torch
 from torch.utils.data.datapipes.datapipe import IterDataPipe, MapDataPipe
 from torch.utils.data.datapipes.iter.combinatorics import ShufflerIterDataPipe
+from torch.utils.data.datapipes.map.combinatorics import ShufflerIterDataPipe as IndexShuffler
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 __all__ = ["DataPipe", "DataPipeGraph", "traverse_dps"]
 
 DataPipe = Union[IterDataPipe, MapDataPipe]  # noqa: UP007
 DataPipeGraph = Dict[int, Tuple[DataPipe, "DataPipeGraph"]]  # noqa: UP006
+_T = TypeVar("_T")
 
 # What the walk makes of a type. A holder is any other object: it may have a pipe among its attributes.
 _LEAF, _PIPE, _COLLECTION, _ARRAY, _HOLDER = range(5)
@@ -47,30 +51,48 @@ _LEAVES = (
     weakref.ref,
     *weakref.ProxyTypes,
     io.IOBase,
+    logging.Logger,
     StreamWrapper,
 )
 _SEQUENCES = (list, tuple, set, frozenset, collections.deque)
-_ITERATORS = (type(iter([])), type(iter(())), type(reversed([])), reversed)
-# From this size on, it pays to ask in bulk whether a collection holds any pipe before reading it item by item.
-_BULK_SIZE = 32
+_CONTAINERS = frozenset({dict, *_SEQUENCES})
+_PLAIN = _SCALARS | _CONTAINERS
+# torch's shufflers put these attributes in their state. Its other pipes leave their buffers out.
+_BUFFERS: dict[type, tuple[str, ...]] = {
+    ShufflerIterDataPipe: ("_buffer",),
+    IndexShuffler: ("indices", "_shuffled_indices"),
+}
+
 # Objects per bulk step: few enough to stay in the processor's cache.
 _CHUNK_SIZE = 1024
+# Containers with up to this many values and levels are cheaper to read again than to remember.
+_ROW_SIZE, _ROW_DEPTH = 32, 4
+# A bulk search that finds a pipe is repeated one level down. This bounds how often one object is searched.
+_SEARCH_DEPTH = 8
 
 
 def traverse_dps(datapipe: DataPipe) -> DataPipeGraph:
     """Return the graph that ends in `datapipe`, as `{id(pipe): (pipe, graph of its inputs)}`.
 
     A pipe's inputs are the pipes in its attributes, directly or at any depth inside a collection, in the order in
-    which pickling would meet them. Files, locks, generators and the items in a shuffle buffer are never inputs.
+    which pickling would meet them. Files, locks and generators are passed over, and a shuffle buffer is never read.
     An edge that would close a cycle is dropped. A pipe that feeds several others is listed under each, with one
     shared dict of inputs.
+
+    >>> from torch.utils.data.datapipes.iter import IterableWrapper
+    >>> source = IterableWrapper(range(3))
+    >>> shuffled = source.shuffle()
+    >>> traverse_dps(shuffled) == {id(shuffled): (shuffled, {id(source): (source, {})})}
+    True
     """
-    if not isinstance(datapipe, (IterDataPipe, MapDataPipe)):
-        raise RuntimeError(f"traverse_dps needs an `IterDataPipe` or a `MapDataPipe`, but got {type(datapipe)}.")
+    if _kind(type(datapipe)) != _PIPE:
+        raise RuntimeError(f"Expected `IterDataPipe` or `MapDataPipe` as `datapipe`, but got {type(datapipe)}.")
+    # Objects known to lead to no pipe. Like every table of ids here it holds the objects, so that no id is reused.
+    barren: dict[int, Any] = {}
     root: DataPipeGraph = {}
     inputs_of = {id(datapipe): root}
     ancestors = {id(datapipe)}
-    stack = [(id(datapipe), root, iter(_inputs(datapipe)))]
+    stack = [(id(datapipe), root, iter(_inputs(datapipe, barren)))]
     while stack:
         pipe_id, inputs, pending = stack[-1]
         for pipe in pending:
@@ -80,10 +102,10 @@ def traverse_dps(datapipe: DataPipe) -> DataPipeGraph:
             if key in inputs_of:
                 inputs[key] = (pipe, inputs_of[key])
                 continue
-            inputs_of[key] = further = {}
+            further = inputs_of.setdefault(key, {})
             inputs[key] = (pipe, further)
             ancestors.add(key)
-            stack.append((key, further, iter(_inputs(pipe))))
+            stack.append((key, further, iter(_inputs(pipe, barren))))
             break
         else:
             ancestors.remove(pipe_id)
@@ -91,7 +113,11 @@ def traverse_dps(datapipe: DataPipe) -> DataPipeGraph:
     return {id(datapipe): (datapipe, root)}
 
 
-@functools.lru_cache(maxsize=1024)
+def _per_type(function: Callable[[type], _T]) -> Callable[[type], _T]:
+    return functools.lru_cache(maxsize=1024)(function)
+
+
+@_per_type
 def _kind(cls: type) -> int:
     # By the MRO, because pipes have an abstract base whose subclass check asks every pipe class in the process.
     if IterDataPipe in cls.__mro__ or MapDataPipe in cls.__mro__:
@@ -104,95 +130,99 @@ def _kind(cls: type) -> int:
     return _COLLECTION if issubclass(cls, Collection) else _HOLDER
 
 
-def _inputs(pipe: DataPipe) -> list[DataPipe]:
+def _inputs(pipe: DataPipe, barren: dict[int, Any]) -> list[DataPipe]:
     """The pipes that `pipe` holds, depth first. One may be listed twice."""
-    values, filtered = _state(pipe)
+    values, holders_count = _state(pipe)
     found = []
-    # Holds the objects too, so that no id is used again meanwhile.
     seen: dict[int, Any] = {}
     for value in values:
-        if type(value) in _SCALARS:
-            continue
-        kind = _kind(type(value))  # type: ignore[arg-type]
+        kind = _kind(type(value))
         if kind == _PIPE:
             found.append(value)
-        elif kind != _LEAF and not (filtered and kind == _HOLDER):
-            found.extend(_pipes_inside(value, seen))
+        elif kind != _LEAF and (holders_count or kind != _HOLDER):
+            if not seen:
+                barren.update(_buffers(pipe))
+            found.extend(_pipes_inside(value, seen, barren))
     return found
 
 
-def _state(pipe: Any) -> tuple[Iterable[Any], bool]:
-    """The top-level values of a pipe's state, and whether only pipes and collections count among them."""
+def _state(pipe: Any) -> tuple[list[Any], bool]:
+    """The top-level values of a pipe's state, and whether objects other than pipes and collections count there."""
     getstate = type(pipe).__getstate__
     if getstate is IterDataPipe.__getstate__ or getstate is MapDataPipe.__getstate__:
-        return list(vars(pipe).values()), True
-    if getstate is ShufflerIterDataPipe.__getstate__:
-        # The rest of its state is numbers and the buffer, which holds items.
-        return [pipe.datapipe], True
+        return list(vars(pipe).values()), False
+    if getstate is ShufflerIterDataPipe.__getstate__ or getstate is IndexShuffler.__getstate__:
+        # The rest of their state is numbers and buffers.
+        return [vars(pipe).get("datapipe")], False
     if getattr(getstate, "__qualname__", "") == "_DataPipeSerializationWrapper.__getstate__":
         # This one pickles the pipe that it wraps.
-        return [pipe._datapipe], True
+        return [vars(pipe).get("_datapipe")], False
     try:
         state = pipe.__getstate__()
     except Exception:
-        return list(vars(pipe).values()), True
+        return list(vars(pipe).values()), False
+    # torch's and torchdata's methods pass their state through the hook with which torch filters it; others need not.
+    if (getattr(getstate, "__module__", None) or "").partition(".")[0] not in ("torch", "torchdata"):
+        return [state], True
     if isinstance(state, dict):
-        values = list(state.values())
-    else:
-        values = list(state) if isinstance(state, (list, tuple)) else [state]
-    # A subclass that passes its Shuffler's state on must not bring the buffer back.
-    if isinstance(pipe, ShufflerIterDataPipe):
-        buffer = vars(pipe).get("_buffer")
-        values = [value for value in values if value is not buffer]
-    return values, (getattr(getstate, "__module__", None) or "").partition(".")[0] in ("torch", "torchdata")
+        return list(state.values()), False
+    return list(state) if isinstance(state, (list, tuple)) else [state], False
 
 
-def _pipes_inside(value: Any, seen: dict[int, Any]) -> Iterator[DataPipe]:
-    stack = [value]
-    # After a bulk check has found a pipe, nested checks could go over the same objects once per level.
-    checks_left = 8
+def _buffers(pipe: DataPipe) -> dict[int, Any]:
+    """A shuffler's buffers by id, to be passed over wherever a subclass puts them in its state."""
+    buffers = [vars(pipe).get(name) for cls in type(pipe).__mro__ for name in _BUFFERS.get(cls, ())]
+    return {id(buffer): buffer for buffer in buffers}
+
+
+def _pipes_inside(value: Any, seen: dict[int, Any], barren: dict[int, Any]) -> Iterator[DataPipe]:
+    """The pipes that `value` leads to, in pickle's order, without entering a pipe or anything in `seen`."""
+    stack = [(value, 0)]
     while stack:
-        value = stack.pop()
-        kind = _kind(type(value))  # type: ignore[arg-type]
+        value, depth = stack.pop()
+        kind = _kind(type(value))
         if kind == _PIPE:
             yield value
-        elif kind != _LEAF and id(value) not in seen:
+        elif kind != _LEAF and id(value) not in seen and id(value) not in barren:
+            if depth < _SEARCH_DEPTH and not _may_reach_pipe(value, seen, barren):
+                continue
             seen[id(value)] = value
-            parts = _parts(value, kind)
-            if len(parts) >= _BULK_SIZE and checks_left:
-                if not _may_reach_pipe(parts):
-                    continue
-                checks_left -= 1
-            stack.extend(reversed(parts))
+            stack.extend(zip(reversed(_parts(value, kind)), itertools.repeat(depth + 1)))
 
 
 def _parts(value: Any, kind: int) -> list[Any]:
-    """A copy of what `value` holds, read without running any of its own code."""
+    """What `value` holds, read without its own methods. Each copy is one C call, which no thread can interrupt."""
     cls = type(value)
     if cls in _SEQUENCES:
         return list(value)
     if cls is dict:
-        return _keys_and_values(dict.copy(value).items())
+        return _keys_and_values(value)
     if kind == _ARRAY:
         return _array_items(value)
     if cls is types.MethodType or cls is types.BuiltinMethodType:
         return [value.__self__]
-    if cls in _ITERATORS:
+    if getattr(cls, "__module__", None) in ("builtins", "itertools", "_collections") and issubclass(cls, Iterator):
         return gc.get_referents(value)
-    parts = _attributes(value)
+    attributes = _attributes(value)
     if issubclass(cls, functools.partial):
-        return [value.func, value.args, value.keywords, *parts]
+        return [value.func, value.args, value.keywords, *attributes]
+    if issubclass(cls, collections.defaultdict):
+        return [value.default_factory, *_keys_and_values(value), *attributes]
     if issubclass(cls, dict):
-        base: Any = collections.OrderedDict if issubclass(cls, collections.OrderedDict) else dict
-        return _keys_and_values(list(base.items(value))) + parts
+        return _keys_and_values(value) + attributes
     for base in _SEQUENCES:
         if issubclass(cls, base):
-            return [*base.__iter__(value), *parts]
-    return parts
+            return [*base.__iter__(value), *attributes]
+    return attributes
 
 
-def _keys_and_values(items: Iterable[tuple[Any, Any]]) -> list[Any]:
-    return list(itertools.chain.from_iterable(items))
+def _keys_and_values(mapping: Any) -> list[Any]:
+    keys, values = list(dict.keys(mapping)), list(dict.values(mapping))
+    if issubclass(type(mapping), collections.OrderedDict):
+        # Reading this order hashes the keys, which lets another thread change them.
+        with contextlib.suppress(RuntimeError, KeyError):
+            keys, values = list(collections.OrderedDict.keys(mapping)), list(collections.OrderedDict.values(mapping))
+    return list(itertools.chain.from_iterable(itertools.zip_longest(keys, values)))
 
 
 def _array_items(array: Any) -> list[Any]:
@@ -201,19 +231,17 @@ def _array_items(array: Any) -> list[Any]:
 
 
 def _attributes(value: Any) -> list[Any]:
-    try:
-        parts = list(object.__getattribute__(value, "__dict__").values())
-    except (AttributeError, TypeError):
-        parts = []
-    for slot in _slots(type(value)):  # type: ignore[arg-type]
-        try:
+    parts = []
+    # A proxy's `__dict__` is a property, which may raise anything.
+    with contextlib.suppress(Exception):
+        parts += object.__getattribute__(value, "__dict__").values()
+    for slot in _slots(type(value)):
+        with contextlib.suppress(AttributeError):
             parts.append(slot.__get__(value))
-        except AttributeError:
-            continue
     return parts
 
 
-@functools.lru_cache(maxsize=1024)
+@_per_type
 def _slots(cls: type) -> list[Any]:
     slots = []
     for base in cls.__mro__:
@@ -226,35 +254,56 @@ def _slots(cls: type) -> list[Any]:
     return slots
 
 
-def _may_reach_pipe(objects: list[Any]) -> bool:
-    """False if no pipe can be reached from `objects`. Works a level at a time, with no Python code per object."""
-    seen: set[int] = set()
-    pending = [objects]
-    # An id in `seen` stays valid only while its object lives.
-    alive = []
+def _may_reach_pipe(value: Any, seen: dict[int, Any], barren: dict[int, Any]) -> bool:
+    """Search `value` in bulk and in any order. If it leads to no pipe, add it and what it holds to `barren`."""
+    visited: dict[int, Any] = {}
+    pending = [[value]]
     while pending:
         level = pending.pop()
         for start in range(0, len(level), _CHUNK_SIZE):
-            chunk = level[start : start + _CHUNK_SIZE]
+            end = start + _CHUNK_SIZE
+            chunk = level[start:end]
             classes = set(map(type, chunk))
             kinds = {cls: _kind(cls) for cls in classes - _SCALARS if _kind(cls) != _LEAF}
-            if not kinds:
-                continue
             if _PIPE in kinds.values():
                 return True
+            if not kinds:
+                continue
             if len(kinds) < len(classes):
-                chunk = list(itertools.compress(chunk, map(kinds.__contains__, map(type, chunk))))
-            ids = set(map(id, chunk))
-            if len(ids) < len(chunk) or not seen.isdisjoint(ids):
-                chunk = list({id(part): part for part in chunk if id(part) not in seen}.values())
-            seen |= ids
-            alive.append(chunk)
-            inner = gc.get_referents(*chunk)
+                chunk = _of_types(chunk, kinds)
+            if _CONTAINERS.issuperset(kinds) and _are_plain_rows(chunk):
+                continue
+            fresh = dict(zip(map(id, chunk), chunk))  # noqa: B905
+            for key in (fresh.keys() & visited.keys()) | (fresh.keys() & barren.keys()):
+                del fresh[key]
+            # The caller enters only what may lead to a pipe.
+            if not fresh.keys().isdisjoint(seen.keys()):
+                return True
+            visited.update(fresh)
+            pending.append(gc.get_referents(*fresh.values()))
             if _ARRAY in kinds.values():
                 # The collector does not see into arrays.
-                for part in chunk:
-                    if kinds[type(part)] == _ARRAY:
-                        inner += _array_items(part)
-            if not _SCALARS.issuperset(map(type, inner)):
-                pending.append(inner)
+                pending.extend(_array_items(part) for part in fresh.values() if kinds.get(type(part)) == _ARRAY)
+    barren.update(visited)
     return False
+
+
+def _are_plain_rows(containers: list[Any]) -> bool:
+    """Whether these built-in containers are small and hold only scalars and more of their like, as table rows do."""
+    # `gc.is_tracked` would be quicker, but it is false for a dict or tuple that holds an array of pipes.
+    budget = _ROW_SIZE * len(containers)
+    for _ in range(_ROW_DEPTH):
+        budget -= sum(map(len, containers))
+        if budget < 0:
+            break
+        values = gc.get_referents(*containers)
+        if _SCALARS.issuperset(map(type, values)):
+            return True
+        if not _PLAIN.issuperset(map(type, values)):
+            break
+        containers = _of_types(values, _CONTAINERS)
+    return False
+
+
+def _of_types(objects: list[Any], classes: Collection[type]) -> list[Any]:
+    return list(itertools.compress(objects, map(classes.__contains__, map(type, objects))))

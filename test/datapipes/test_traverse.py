@@ -1,0 +1,643 @@
+import ast
+import collections
+import copy
+import enum
+import functools
+import gc
+import io
+import itertools
+import logging
+import pickle
+import sys
+import tarfile
+import threading
+import types
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import IterDataPipe, MapDataPipe
+from torch.utils.data.datapipes.datapipe import _IterDataPipeSerializationWrapper, _MapDataPipeSerializationWrapper
+from torch.utils.data.datapipes.iter import IterableWrapper, Shuffler
+from torch.utils.data.datapipes.map import SequenceWrapper
+from torch.utils.data.datapipes.utils.common import StreamWrapper
+from torch.utils.data.graph import traverse_dps as pickling_walk
+
+from torchdata.datapipes._base import Pipe
+from torchdata.datapipes.utils.traverse import traverse_dps
+
+WALK = sys.modules["torchdata.datapipes.utils.traverse"]
+
+
+class Node(IterDataPipe):
+    def __init__(self, *inputs, **attributes):
+        vars(self).update({f"input{n}": value for n, value in enumerate(inputs)}, **attributes)
+
+    def __iter__(self):
+        yield from ()
+
+
+class MapNode(MapDataPipe):
+    __init__ = Node.__init__
+
+
+class WithState(Node):
+    def __getstate__(self):
+        return self.state
+
+
+class Plain:
+    def __init__(self, *values):
+        vars(self).update({f"value{n}": value for n, value in enumerate(values)})
+
+    def method(self):
+        pass
+
+
+class SlottedBase:
+    __slots__ = "alone"
+
+
+class Slotted(SlottedBase):
+    __slots__ = ("z_first", "__second", "unset")  # noqa: RUF023
+
+    def __init__(self, first, second=None, *others):
+        self.z_first, self.__second, self.alone = first, second, others
+
+
+class Bag(Plain):
+    """A collection that must be read through its attributes."""
+
+    def __len__(self, *_):
+        raise AssertionError("the walk ran a collection's own code")
+
+    __iter__ = __contains__ = __len__
+
+
+class ListWithAttribute(list):
+    def __init__(self, *values):
+        super().__init__(values[:-1])
+        self.last = values[-1:]
+
+
+Pair = collections.namedtuple("Pair", "first rest")
+
+
+def identity(value, *_, **__):
+    return value
+
+
+def parity(number):
+    return number % 2
+
+
+def object_array(*values):
+    array = np.empty(len(values), dtype=object)
+    for index, value in enumerate(values):
+        array[index] = value
+    return array
+
+
+def reordered(*values):
+    mapping = collections.OrderedDict(reversed(list(enumerate(values))))
+    for key in range(len(values)):
+        mapping.move_to_end(key)
+    return mapping
+
+
+def rows(count):
+    return [{"id": n, "text": "words"} for n in range(count)]
+
+
+COLLECTIONS = {
+    "list": lambda *values: list(values),
+    "tuple": lambda *values: values,
+    "deque": lambda *values: collections.deque(values),
+    "dict": lambda *values: dict(enumerate(values)),
+    "ordered dict": reordered,
+    "defaultdict": lambda *values: collections.defaultdict(list, enumerate(values)),
+    "defaultdict's factory": lambda *values: collections.defaultdict(functools.partial(identity, values)),
+    "user dict": lambda *values: collections.UserDict(enumerate(values)),
+    "named tuple": lambda *values: Pair(values[0], values[1:]),
+    "list subclass": ListWithAttribute,
+    "custom collection": Bag,
+    "object array": object_array,
+    "record array": lambda *values: np.array([(1, Plain(*values))], dtype=[("n", int), ("value", object)]),
+    "end of a table": lambda *values: [*rows(1100), dict(enumerate(values))],
+    "array in a table": lambda *values: [*rows(1100), {"id": 0, "text": object_array(*values)}],
+}
+HOLDERS = {
+    "plain object": Plain,
+    "slotted object": Slotted,
+    "namespace": lambda *values: types.SimpleNamespace(values=values),
+    "bound method": lambda *values: Plain(*values).method,
+    "built-in method": lambda *values: list(values).append,
+    "partial": lambda *values: functools.partial(identity, values[0], rest=values[1:]),
+    "list iterator": lambda *values: iter(list(values)),
+    "tuple iterator": lambda *values: iter(values),
+    "map iterator": lambda *values: map(identity, values),
+}
+
+
+def shape(graph):
+    """The graph as nested lists, which compare in order and by identity."""
+    assert all(key == id(pipe) for key, (pipe, _) in graph.items())
+    return [(key, shape(inputs)) for key, (_, inputs) in graph.items()]
+
+
+def inputs(pipe, walk=traverse_dps):
+    return list(walk(pipe)[id(pipe)][1])
+
+
+def assert_inputs(pipe, *expected):
+    """Both walks find these inputs, and agree on the rest of the graph."""
+    assert inputs(pipe) == list(map(id, expected))
+    assert shape(traverse_dps(pipe)) == shape(pickling_walk(pipe))
+
+
+def work(pipe):
+    """The lines of the walk's file that one walk runs, and the objects that it reads in bulk."""
+    lines = objects = 0
+
+    def count_line(frame, event, _):
+        nonlocal lines
+        lines += event == "line"
+        return count_line if frame.f_code.co_filename == WALK.__file__ else None
+
+    def count_referents(*holders):
+        nonlocal objects
+        referents = gc.get_referents(*holders)
+        objects += len(holders) + len(referents)
+        return referents
+
+    traverse_dps(pipe)  # Fills the caches of types.
+    previous = sys.gettrace()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(WALK, "gc", types.SimpleNamespace(get_referents=count_referents))
+        sys.settrace(count_line)
+        try:
+            traverse_dps(pipe)
+        finally:
+            sys.settrace(previous)
+    assert lines
+    return types.SimpleNamespace(lines=lines, objects=objects)
+
+
+class TestEdges:
+    @pytest.mark.parametrize("node", [Node, MapNode])
+    def test_attributes_in_order_depth_first_and_once(self, node):
+        a, b, c, d = Node(), MapNode(), Node(), Node()
+        assert_inputs(node(c, [[a, c], b], a, d), c, a, b, d)
+
+    @pytest.mark.parametrize("make", COLLECTIONS.values(), ids=COLLECTIONS)
+    def test_collection(self, make):
+        pipes = Node(), MapNode(), Node()
+        pipe = Node(make(*pipes))
+        gc.collect()  # Stops the collector from tracking some of these containers.
+        assert_inputs(pipe, *pipes)
+
+    @pytest.mark.parametrize("make", [set, frozenset, dict.fromkeys])
+    def test_members_and_keys(self, make):
+        members = make([Node(), Node(), Node()])
+        assert_inputs(Node(members), *members)
+
+    def test_keys_alternate_with_values(self):
+        a, b, c, d = Node(), Node(), Node(), Node()
+        assert_inputs(Node({a: b, c: d}), a, b, c, d)
+
+    @pytest.mark.parametrize("make", HOLDERS.values(), ids=HOLDERS)
+    def test_holder_counts_only_inside_a_collection(self, make):
+        pipes = Node(), Node(), Node()
+        assert_inputs(Node(make(*pipes)))
+        assert_inputs(Node([Plain(make(*pipes))]), *pipes)
+
+    @pytest.mark.parametrize(
+        "make",
+        [lambda pipe: lambda: pipe, weakref.ref, weakref.proxy, lambda pipe: (pipe for _ in range(1))],
+        ids=["closure", "weak reference", "weak proxy", "generator"],
+    )
+    def test_what_pickle_cannot_follow_is_no_edge(self, make):
+        hidden, source = Node(), Node()
+        assert inputs(Node(make(hidden), [make(hidden), source])) == [id(source)]
+
+    @pytest.mark.parametrize("view", [dict.keys, dict.values, dict.items, types.MappingProxyType])
+    def test_views_are_no_edges(self, view):
+        mapping, source = {Node(): Node()}, Node()
+        assert inputs(Node(view(mapping), [view(mapping), source])) == [id(source)]
+
+    def test_own_slots_are_no_edges(self):
+        pipe = SlottedNode()
+        pipe.hidden = Node()
+        assert_inputs(pipe)
+
+    def test_logger_is_a_leaf(self, monkeypatch):
+        logger = logging.getLogger(__name__)
+        monkeypatch.setattr(logger, "pipe", Node(), raising=False)
+        assert_inputs(Node({"logger": logger}))
+
+    def test_pipes_in_an_iterable_wrapper(self):
+        a, b = Node(), Node()
+        assert_inputs(IterableWrapper([a, 1, b]), a, b)
+
+    @pytest.mark.parametrize(
+        ("wrapper", "node"), [(_IterDataPipeSerializationWrapper, Node), (_MapDataPipeSerializationWrapper, MapNode)]
+    )
+    def test_serialization_wrapper(self, wrapper, node):
+        inner = node(Node())
+        assert_inputs(wrapper(inner), inner)
+
+    def test_torchs_own_pipes(self):
+        left, right = IterableWrapper(range(9)).shuffle().fork(2)
+        even, odd = left.demux(2, parity)
+        indexed = SequenceWrapper(range(3)).map(identity).shuffle()
+        pipe = even.mux(odd.groupby(parity)).zip(right.batch(2).unbatch(), indexed).concat(indexed).sharding_filter()
+        assert shape(traverse_dps(pipe)) == shape(pickling_walk(pipe))
+
+    @pytest.mark.parametrize("value", [None, [Node()], iter(Node()), Node])
+    def test_refuses_what_is_no_pipe(self, value):
+        with pytest.raises(RuntimeError, match=f"Expected `IterDataPipe` or `MapDataPipe`.*{type(value).__name__}"):
+            traverse_dps(value)
+
+
+class SlottedNode(Node):
+    __slots__ = ("hidden",)
+
+
+class TestCustomState:
+    def test_hides_and_adds(self):
+        added = Node()
+        assert_inputs(WithState(Node(), state={"source": added}), added)
+
+    def test_created_pipes_get_ids_of_their_own(self):
+        class Creating(Node):
+            def __getstate__(self):
+                return [[Creating2()], [Creating2()]]
+
+        class Creating2(Node):
+            def __getstate__(self):
+                return [[Node()], [[1]], [Node()]]
+
+        pipe = Creating()
+        ((_, created),) = traverse_dps(pipe).values()
+        assert [type(pipe) for pipe, _ in created.values()] == [Creating2] * 2
+        assert len({key for _, further in created.values() for key in further}) == 4
+
+    @pytest.mark.parametrize(
+        "state",
+        [
+            identity,
+            Plain,
+            lambda pipe: (1, Plain(pipe)),
+            lambda pipe: {"method": Plain(pipe).method},
+            lambda pipe: {pipe: 0.5},
+        ],
+        ids=["pipe", "object", "object in a tuple", "method in a dict", "key"],
+    )
+    def test_a_third_partys_state_is_not_filtered(self, state):
+        source = Node()
+        assert_inputs(WithState(state=state(source)), source)
+
+    def test_our_state_is_filtered_and_has_no_run_state(self):
+        pipe = Ours()
+        pipe.source, pipe.holder, pipe.running = Node(), Plain(Node()), [Node()]
+        assert_inputs(pipe, pipe.source)
+
+    def test_attributes_serve_when_getstate_raises(self):
+        source = Node()
+        assert inputs(WithState(source, Plain(Node()))) == [id(source)]
+
+
+class Ours(Pipe):
+    _run_state = ("running",)
+
+
+class AlwaysEqual(Node):
+    __hash__ = None
+
+    def __eq__(self, other):
+        return True
+
+
+class OwnReduce(Node):
+    def __reduce_ex__(self, protocol):
+        return OwnReduce, (self.input0,)
+
+
+class Hooked(Node):
+    def __getstate__(self):
+        return super().__getstate__()
+
+
+class TestDifferencesFromTorch:
+    def test_pipes_in_a_shuffle_buffer_are_items(self):
+        source, item = Node(), Node()
+        pipe = source.shuffle()
+        pipe._buffer.append(item)
+        assert inputs(pipe, pickling_walk) == [id(source), id(item)]
+        assert inputs(pipe) == [id(source)]
+
+    @pytest.mark.parametrize("node", [AlwaysEqual, OwnReduce])
+    def test_no_pipe_is_skipped(self, node):
+        source = Node()
+        child = node(source)
+        pipe = Node(child)
+        assert inputs(pipe, pickling_walk) == [id(source)]
+        assert shape(traverse_dps(pipe)) == [(id(pipe), [(id(child), [(id(source), [])])])]
+
+    def test_a_cycle_loses_its_back_edge_only(self):
+        source, child = Node(), Node()
+        child.back = pipe = Node(child, source)
+        assert shape(pickling_walk(pipe)) == [(id(pipe), [(id(child), [(id(source), [])]), (id(source), [])])]
+        assert shape(traverse_dps(pipe)) == [(id(pipe), [(id(child), []), (id(source), [])])]
+
+    def test_a_pipe_on_a_tensor_is_no_edge(self):
+        tensor = torch.zeros(1)
+        tensor.pipe = Node()
+        assert inputs(Node(tensor), pickling_walk) == [id(tensor.pipe)]
+        assert inputs(Node(tensor)) == []
+
+    def test_a_third_partys_state_is_not_filtered_by_the_hook(self):
+        source = Node()
+        assert inputs(Hooked(Plain(source)), pickling_walk) == []
+        assert inputs(Hooked(Plain(source))) == [id(source)]
+
+    def test_data_is_read_by_attribute_not_by_its_pickled_state(self):
+        source = Node()
+        assert inputs(Node([Forgetful(source)]), pickling_walk) == []
+        assert inputs(Node([Forgetful(source)])) == [id(source)]
+
+
+class Forgetful(Plain):
+    def __getstate__(self):
+        return {}
+
+
+class TestNothingIsSerialized:
+    def test_unpicklable_things_are_leaves(self, tmp_path):
+        with tarfile.open(tmp_path / "a.tar", "w") as archive:
+            archive.addfile(tarfile.TarInfo("empty"), io.BytesIO())
+        with tarfile.open(tmp_path / "a.tar") as archive:
+            source, member = Node(), archive.extractfile("empty")
+            things = [member, StreamWrapper(member), archive, threading.Lock(), (n for n in "a"), memoryview(b""), sys]
+            pipe = Node(things, source, *things)
+            with pytest.raises((TypeError, pickle.PicklingError)):
+                pickling_walk(pipe)
+            assert inputs(pipe) == [id(source)]
+
+    def test_no_code_of_the_data_runs(self):
+        calls = []
+
+        def spy(*arguments):
+            calls.append(arguments[1:])
+            raise RuntimeError
+
+        names = "reduce reduce_ex getstate getattribute iter len bool eq getitem contains".split()  # noqa: SIM905
+        spies = {f"__{name}__": spy for name in names} | {"keys": spy, "values": spy, "items": spy, "copy": spy}
+        bases = object, list, tuple, set, dict, collections.deque, collections.OrderedDict
+        data, source = [type("Spy", (base,), spies)() for base in bases], Node()
+        # The pipe keeps the bulk search from settling the matter.
+        pipe = _IterDataPipeSerializationWrapper(Node([*data, source], *data))
+        assert shape(traverse_dps(pipe)) == [(id(pipe), [(id(pipe._datapipe), [(id(source), [])])])]
+        assert calls == []
+
+    def test_a_broken_proxy_is_a_leaf(self):
+        class Proxy:
+            @property
+            def __dict__(self):
+                raise RuntimeError("not bound yet")
+
+        source = Node()
+        assert inputs(Node([Proxy(), source])) == [id(source)]
+
+    def test_a_running_pass_is_not_disturbed(self):
+        pipe = IterableWrapper(range(50)).shuffle(buffer_size=10).batch(2)
+        torch.manual_seed(0)
+        expected = list(pipe)
+        torch.manual_seed(0)
+        assert [batch for batch in pipe if traverse_dps(pipe)] == expected
+
+
+class TestThreads:
+    def test_other_threads_can_walk_and_pickle_in_the_middle_of_a_walk(self):
+        class Pausing(Node):
+            def __getstate__(self):
+                inside.set()
+                assert finish.wait(60)
+                return vars(self)
+
+        inside, finish, other = threading.Event(), threading.Event(), IterableWrapper([1, 2]).map(identity)
+        with ThreadPoolExecutor(1) as pool:
+            paused = pool.submit(inputs, Pausing(other))
+            try:
+                assert inside.wait(60)
+                assert_inputs(other, other.datapipe)
+                assert list(pickle.loads(pickle.dumps(other))) == [1, 2]
+            finally:
+                finish.set()
+        assert paused.result() == [id(other)]
+
+    def test_containers_may_change_during_a_walk(self):
+        # An enum hashes in Python code, during which the other thread can run.
+        keys = list(enum.Enum("Key", [f"k{n}" for n in range(200)]))
+        source, holder, done = Node(), Plain(), threading.Event()
+        queue, members = collections.deque(maxlen=50), set()
+        mappings = [{}, collections.OrderedDict(), collections.defaultdict(list), vars(holder)]
+        pipe = Node(source, queue, members, *mappings[:-1], [holder, source])
+
+        def churn():
+            for n in itertools.takewhile(lambda _: not done.is_set(), itertools.count()):
+                queue.append([source])
+                members.symmetric_difference_update({(n % 50, source)})
+                vars(pipe).pop("extra", None) or vars(pipe).update(extra=1)
+                for mapping in mappings:
+                    mapping[keys[n % 200]] = [source]
+                    mapping.pop(keys[(n - 50) % 200], None)
+
+        interval = sys.getswitchinterval()
+        with ThreadPoolExecutor(1) as pool:
+            sys.setswitchinterval(1e-5)
+            churning = pool.submit(churn)
+            try:
+                assert all(inputs(pipe) == [id(source)] for _ in range(150))
+            finally:
+                done.set()
+                sys.setswitchinterval(interval)
+        churning.result()
+
+
+def chain(length, link=Node):
+    return functools.reduce(lambda pipe, _: link(pipe), range(length), Node())
+
+
+def diamond(pipe):
+    return Node(Node(pipe), Node(pipe))
+
+
+class TestShapes:
+    def test_a_diamond_is_listed_under_each_parent(self):
+        pipe = chain(3, diamond)
+        assert_inputs(pipe, pipe.input0, pipe.input1)
+
+    def test_chain_of_2000(self):
+        graph, length = traverse_dps(chain(2000, lambda pipe: pipe.map(identity))), 0
+        while graph:
+            ((_, graph),) = graph.values()
+            length += 1
+        assert length == 2001
+
+    def test_containers_nested_5000_deep(self):
+        source = Node()
+        assert inputs(Node(functools.reduce(lambda inner, _: [inner], range(5000), source))) == [id(source)]
+
+    def test_a_pipe_that_holds_itself(self):
+        pipe = Node()
+        pipe.me, pipe.methods = pipe, [pipe.reset]
+        assert_inputs(pipe)
+
+    def test_cyclic_data(self):
+        source, barren, loop = Node(), [], []
+        barren.append(Plain(barren))
+        loop += [[loop], source]
+        assert_inputs(Node(barren, loop), source)
+
+    def test_data_that_leads_to_a_pipe_only_through_its_container(self):
+        source, outer = Node(), []
+        inner = [outer]
+        outer += [inner, source]
+        second = Node(inner)
+        assert_inputs(Node(outer, second), source, second)
+        assert inputs(second) == [id(source)]
+
+
+def filled(pipe, count=1):
+    """`pipe`, in the middle of a pass."""
+    items = iter(pipe)
+    collections.deque(itertools.islice(items, count), maxlen=0)
+    return Node(pipe, items)
+
+
+def records(count):
+    return IterableWrapper(range(count)).map(lambda n: {"n": n, "tags": [Plain(n)]})
+
+
+class NestingShuffler(Shuffler):
+    def __getstate__(self):
+        return {"base": super().__getstate__(), "everything": copy.copy(vars(self))}
+
+
+class UnpicklableShuffler(Shuffler):
+    def __getstate__(self):
+        raise TypeError
+
+
+BUFFERED = {
+    "shuffle": lambda size: filled(records(2 * size).shuffle(buffer_size=size)),
+    "shuffle with own state": lambda size: filled(NestingShuffler(records(2 * size), buffer_size=size)),
+    "shuffle with no state": lambda size: filled(UnpicklableShuffler(records(2 * size), buffer_size=size)),
+    "map-style shuffle": lambda size: filled(SequenceWrapper(range(size)).shuffle()),
+    "fork": lambda size: filled(records(2 * size).fork(2, buffer_size=size)[0], size),
+    "demux": lambda size: filled(records(2 * size).demux(2, lambda r: int(r["n"] >= size), buffer_size=size)[1]),
+    "groupby": lambda size: filled(records(2 * size).groupby(lambda r: r["n"], buffer_size=size)),
+}
+
+
+def shared_by_pipes(size):
+    table = [Plain(n) for n in range(size)]
+    return chain(size, lambda pipe: Node(pipe, [table]))
+
+
+def shared_by_rows(size):
+    vocabulary = dict.fromkeys(range(size))
+    return Node([{"vocabulary": vocabulary} for _ in range(size)])
+
+
+def rows_that_know_their_table(size):
+    table = []
+    table += [*(Plain(table) for _ in range(size)), [[Node()]]]
+    return Node(table)
+
+
+GROWING = {
+    "chain": chain,
+    "diamonds": lambda size: chain(size, diamond),
+    "nested lists": lambda size: Node(functools.reduce(lambda inner, _: [inner], range(size), Node())),
+    "diamonds of data": lambda size: Node(functools.reduce(lambda inner, _: (inner, inner), range(size), Node())),
+    "one row many times": lambda size: Node([list(range(size))] * size),
+    "a table shared by pipes": shared_by_pipes,
+    "a dict shared by rows": shared_by_rows,
+    "rows that know their table": rows_that_know_their_table,
+}
+
+
+class TestCost:
+    @pytest.mark.parametrize("make", BUFFERED.values(), ids=BUFFERED)
+    def test_does_not_grow_with_a_buffer(self, make):
+        assert work(make(3000)) == work(make(3))
+
+    @pytest.mark.parametrize("make", GROWING.values(), ids=GROWING)
+    def test_is_linear(self, make):
+        small, large = work(make(100)), work(make(400))
+        assert large.lines <= 4.5 * small.lines
+        assert large.objects <= 4.5 * small.objects
+
+    @pytest.mark.parametrize(
+        "row", [identity, lambda n: {"n": n}, lambda n: (n, [n, (n,)]), Plain, lambda n: [Path(str(n)), np.int8(1)]]
+    )
+    def test_a_table_takes_no_python_code_per_row(self, row):
+        table = [row(n) for n in range(10_000)]
+        assert work(Node([*([Node(), [0] * 40] for _ in range(10)), table])).lines < len(table) / 2
+
+
+@st.composite
+def graphs(draw):
+    """An acyclic graph whose pipes hold earlier pipes, and each other's data, in every way that both walks follow."""
+    pipes, data = [IterableWrapper(range(3))], [None, 1, "text", b"bytes", identity, torch.ones(1), np.ones(2)]
+    makers = st.sampled_from([*COLLECTIONS.values(), *HOLDERS.values()])
+
+    def earlier(values):
+        return values[-1 - draw(st.integers(0, len(values) - 1))]
+
+    def value(depth):
+        choice = draw(st.integers(0, 3 if depth else 1))
+        if choice < 2:
+            return earlier(data if choice else pipes)
+        data.append(draw(makers)(*(value(depth - 1) for _ in range(draw(st.integers(1, 3))))))
+        return data[-1]
+
+    def values():
+        return [value(depth=3) for _ in range(draw(st.integers(1, 3)))]
+
+    def iterable():
+        return earlier([pipe for pipe in pipes if isinstance(pipe, IterDataPipe)])
+
+    stages = [
+        lambda: Node(*values()),
+        lambda: MapNode(*values()),
+        lambda: WithState(earlier(pipes), state=values()),
+        lambda: IterableWrapper(values()),
+        lambda: iterable().shuffle(),
+        lambda: iterable().zip(*iterable().fork(2)),
+        lambda: iterable().mux(*iterable().demux(2, parity)),
+        lambda: _IterDataPipeSerializationWrapper(iterable()),
+    ]
+    for _ in range(draw(st.integers(1, 5))):
+        pipes.append(draw(st.sampled_from(stages))())
+    return Node(*values(), pipes[-1])
+
+
+@settings(max_examples=150)
+@given(graphs())
+def test_generated_graphs_equal_torchs(pipe):
+    assert shape(traverse_dps(pipe)) == shape(pickling_walk(pipe))
+
+
+def test_the_file_can_stand_alone():
+    tree = ast.parse(Path(WALK.__file__).read_text(), feature_version=(3, 8))
+    modules = {alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names}
+    modules |= {"." * node.level + (node.module or "") for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
+    assert {module.partition(".")[0] for module in modules} - sys.stdlib_module_names == {"torch"}
