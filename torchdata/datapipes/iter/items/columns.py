@@ -29,3 +29,43 @@ def reading(fn: Callable[..., Any], input_col: Any) -> Callable[[Any], Any]:
         return fn
     select = selector(input_col if isinstance(input_col, (list, tuple)) else [input_col])
     return lambda item: fn(*select(item))
+
+
+def output_column(pipe: str, input_col: Any, output_col: Any) -> Any:
+    """`output_col` as one column or None."""
+    if output_col is not None and input_col is None:
+        raise ValueError(f"{pipe}'s `output_col` must be None when `input_col` is None.")
+    if not isinstance(output_col, (list, tuple)):
+        return output_col
+    if len(output_col) != 1:
+        raise ValueError(f"{pipe}'s `output_col` must be a single-element list or tuple, but got {output_col!r}.")
+    return output_col[0]
+
+
+def writer(input_col: Any, output_col: Any) -> Callable[[Any, Any], Any]:
+    """A function from an item and its result to the item to yield. Lists and dicts are edited in place."""
+    if input_col is None:
+        return lambda item, result: result
+    inputs = input_col if isinstance(input_col, (list, tuple)) else [input_col]
+    target, used_up = (inputs[0], sorted(inputs[1:], reverse=True)) if output_col is None else (output_col, [])
+
+    def write(item: Any, result: Any) -> Any:
+        if isinstance(item, tuple):
+            return tuple(write(list(item), result))
+        if output_col == -1:
+            item.append(result)
+        else:
+            item[target] = result
+        for column in used_up:
+            del item[column]
+        return item
+
+    return write
+
+
+def mapping(fn: Callable[..., Any], input_col: Any, output_col: Any) -> Callable[[Any], Any]:
+    """What `map(fn, input_col, output_col)` does to one item."""
+    if input_col is None:
+        return fn
+    call, write = reading(fn, input_col), writer(input_col, output_col)
+    return lambda item: write(item, call(item))

@@ -6,7 +6,13 @@ from typing import Any
 from torch.utils.data import IterDataPipe, functional_datapipe
 
 from torchdata.datapipes._base import Stage, T_co
+from torchdata.datapipes.iter.items.bases import Shuffling
+from torchdata.datapipes.iter.items.batching import batches
 from torchdata.datapipes.iter.items.columns import check_function, reading, selector
+from torchdata.datapipes.utils.arguments import at_least, check_callable
+from torchdata.datapipes.utils.lengths import input_length, known_length, refuse_if_exact_only
+
+_END: Any = object()
 
 
 def _unknown_length(pipe: object) -> TypeError:
@@ -34,7 +40,7 @@ class FlatMapper(Stage[T_co]):
 
     def __init__(self, datapipe: IterDataPipe, fn: Callable[..., Any] | None = None, input_col: Any = None) -> None:
         if fn is not None:
-            check_function(type(self).__name__, fn, input_col)
+            check_function("FlatMapper", fn, input_col)
         self.datapipe = datapipe
         self.fn = fn
         self.input_col = input_col
@@ -43,6 +49,100 @@ class FlatMapper(Stage[T_co]):
         expand = _expander(self.fn, self.input_col)
         for item in items:
             yield from expand(item)
+
+    def __len__(self) -> int:
+        raise _unknown_length(self)
+
+
+@functional_datapipe("shuffled_flatmap")
+class ShuffledFlatMapper(Shuffling[T_co]):
+    """Like `flatmap`, but keep `buffer_size` results open and take each item from a random one of them.
+
+    >>> "".join(IterableWrapper(["abc", "XYZ"]).shuffled_flatmap().set_seed(0))
+    'XaYZbc'
+
+    Each result keeps its own order. `set_seed` lasts one pass; an unseeded pass follows `torch.manual_seed`.
+    Without `fn`, `len` reads a source that has a length, to add up the lengths of its items.
+    """
+
+    def __init__(
+        self,
+        datapipe: IterDataPipe,
+        fn: Callable[..., Any] | None = None,
+        input_col: Any = None,
+        buffer_size: int = 100,
+    ) -> None:
+        if fn is not None:
+            check_function("ShuffledFlatMapper", fn, input_col)
+        super().__init__(datapipe)
+        self.fn = fn
+        self.input_col = input_col
+        self.buffer_size = at_least(1, "ShuffledFlatMapper", "buffer_size", buffer_size, AssertionError)
+
+    def _process(self, items: Iterable[Any]) -> Iterator[T_co]:
+        expand = _expander(self.fn, self.input_col)
+        if not self._enabled:
+            for item in items:
+                yield from expand(item)
+            return
+        # Seeded orders depend on when each draw is made: a slot that runs out is tried again without a new one.
+        draw = self._rng.randrange
+        slot = draw(self.buffer_size)
+        opened: list[Iterator[T_co]] = []
+        for item in items:
+            if len(opened) == self.buffer_size:
+                while (value := next(opened[slot], _END)) is not _END:
+                    yield value
+                    slot = draw(self.buffer_size)
+                del opened[slot]
+            opened.append(iter(expand(item)))
+        while opened:
+            slot = draw(len(opened))
+            if (value := next(opened[slot], _END)) is _END:
+                del opened[slot]
+            else:
+                yield value
+
+    def __len__(self) -> int:
+        if self.fn is not None:
+            raise _unknown_length(self)
+        refuse_if_exact_only("shuffled_flatmap() has to read its source to find its length.")
+        # `list` asks for the length, and a source without one may be endless or readable only once.
+        input_length(self, self.datapipe)
+        expand = _expander(None, self.input_col)
+        return sum(input_length(self, expand(item)) for item in self.datapipe)
+
+    def _known_length(self) -> int:
+        return known_length(self)
+
+
+@functional_datapipe("map_batches")
+class BatchMapper(Stage[T_co]):
+    """Call `fn` on lists of `batch_size` items, and yield everything in its results.
+
+    >>> list(IterableWrapper(range(5)).map_batches(reversed, 2))
+    [1, 0, 3, 2, 4]
+
+    With `input_col`, the list holds that column of each item, or a list of those columns. The others are dropped.
+    """
+
+    _input = "datapipe"
+
+    def __init__(
+        self, datapipe: IterDataPipe, fn: Callable[[Any], Any], batch_size: int, input_col: Any = None
+    ) -> None:
+        check_callable("BatchMapper", "fn", fn)
+        self.datapipe = datapipe
+        self.fn = fn
+        self.batch_size = at_least(1, "BatchMapper", "batch_size", batch_size, AssertionError)
+        self.input_col = input_col
+
+    def _process(self, items: Iterable[Any]) -> Iterator[T_co]:
+        if self.input_col is not None:
+            select, several = selector(self.input_col), isinstance(self.input_col, (list, tuple))
+            items = (list(select(item)) if several else select(item) for item in items)
+        for batch in batches(items, self.batch_size):
+            yield from self.fn(batch)
 
     def __len__(self) -> int:
         raise _unknown_length(self)

@@ -3,9 +3,10 @@
 import itertools
 import math
 import random
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 
-from torch.utils.data import IterDataPipe
+from torch.utils.data import IterDataPipe, functional_datapipe
 
 from torchdata.datapipes._base import Pipe, T_co
 from torchdata.datapipes.utils.lengths import input_length
@@ -55,3 +56,27 @@ class SampleMultiplexer(Pipe[T_co]):
 
     def __len__(self) -> int:
         return sum(input_length(self, pipe) for pipe, _ in self.pipes_and_weights)
+
+
+@functional_datapipe("mux_longest")
+class MultiplexerLongest(Pipe[T_co]):
+    """Take one item from each source in turn, passing over those that have ended.
+
+    >>> "".join(IterableWrapper("abc").mux_longest(IterableWrapper("X")))
+    'aXbc'
+    """
+
+    def __init__(self, *datapipes: IterDataPipe[T_co]) -> None:
+        self.datapipes = datapipes
+
+    def __iter__(self) -> Iterator[T_co]:
+        waiting = deque(iter(pipe) for pipe in self.datapipes)
+        while waiting:
+            source = waiting.popleft()
+            for item in source:
+                waiting.append(source)
+                yield item
+                break
+
+    def __len__(self) -> int:
+        return sum(input_length(self, pipe) for pipe in self.datapipes)

@@ -1,0 +1,37 @@
+"""Keeps the values of a map-style pipe in memory."""
+
+from typing import Any
+
+from torch.utils.data import MapDataPipe, functional_datapipe
+
+from torchdata.datapipes._base import MapPipe, T_co
+from torchdata.datapipes.utils.lengths import input_length
+
+
+@functional_datapipe("in_memory_cache")
+class InMemoryCacheHolder(MapPipe[T_co]):
+    """Read each index of the source once, and from then on return the same object.
+
+    >>> from torchdata.datapipes.map import SequenceWrapper
+    >>> cached = SequenceWrapper(["ab", "cd"]).map(list).in_memory_cache()
+    >>> cached[0] is cached[0]
+    True
+
+    The cache has no size limit. It is not pickled, so each worker fills its own.
+    """
+
+    _run_state = ("_cache",)
+    _cache: dict[Any, T_co] | None = None
+
+    def __init__(self, source_dp: MapDataPipe[T_co]) -> None:
+        self.source_dp = source_dp
+
+    def __getitem__(self, index: Any) -> T_co:
+        if self._cache is None:
+            self._cache = {}
+        if index not in self._cache:
+            self._cache[index] = self.source_dp[index]
+        return self._cache[index]
+
+    def __len__(self) -> int:
+        return input_length(self, self.source_dp)
