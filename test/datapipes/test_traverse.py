@@ -574,6 +574,7 @@ GROWING = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Local function is not supported by pickle")
 class TestCost:
     @pytest.mark.parametrize("make", BUFFERED.values(), ids=BUFFERED)
     def test_does_not_grow_with_a_buffer(self, make):

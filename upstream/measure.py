@@ -1,0 +1,74 @@
+"""Prints what the pickling walk and the attribute walk cost on the same graphs, as a Markdown table."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import platform
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from apply import WALK
+from torch.utils.data import IterDataPipe
+from torch.utils.data.datapipes.iter import IterableWrapper, Zipper
+from torch.utils.data.graph import traverse_dps as pickling_walk
+
+ROUNDS = 20
+
+
+def sample(number: int) -> dict[str, Any]:
+    return {"key": str(number), "jpg": os.urandom(8000)}
+
+
+def identity(item: Any) -> Any:
+    return item
+
+
+def ten_stages(buffered: int) -> IterDataPipe:
+    pipe = IterableWrapper(range(20_000)).map(sample).shuffle(buffer_size=buffered or 1)
+    pipe = functools.reduce(lambda pipe, _: pipe.map(identity), range(7), pipe)
+    if buffered:
+        next(iter(pipe))
+    return pipe
+
+
+def table() -> IterDataPipe:
+    return IterableWrapper([{"id": n, "text": "a line of text", "label": n % 10} for n in range(200_000)]).shuffle()
+
+
+def diamonds() -> IterDataPipe:
+    return functools.reduce(lambda pipe, _: Zipper(*pipe.fork(2)), range(8), IterableWrapper([]))
+
+
+GRAPHS: dict[str, Callable[[], IterDataPipe]] = {
+    "10 stages, not started": functools.partial(ten_stages, 0),
+    "10 stages, 10,000 samples of 8 kB in a shuffle buffer": functools.partial(ten_stages, 10_000),
+    "A source that holds 200,000 dicts": table,
+    "8 `fork`/`zip` diamonds in a row": diamonds,
+}
+
+
+def seconds(walk: Callable[[Any], Any], pipe: IterDataPipe) -> float:
+    start = time.process_time()
+    walk(pipe)
+    return time.process_time() - start
+
+
+def main() -> None:
+    # By path, so that this runs beside any torchdata, or none.
+    spec: Any = importlib.util.spec_from_file_location("walk", WALK)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    print(f"Python {platform.python_version()}, torch {torch.__version__}; CPU time, best of {ROUNDS}\n")
+    print("| Graph | Pickling | Attributes | Ratio |\n|---|--:|--:|--:|")
+    for name, make in GRAPHS.items():
+        pipe = make()
+        old, new = (min(seconds(walk, pipe) for _ in range(ROUNDS)) for walk in (pickling_walk, module.traverse_dps))
+        print(f"| {name} | {old * 1e3:.3g} ms | {new * 1e3:.2g} ms | {old / new:,.1f} |")
+
+
+if __name__ == "__main__":
+    main()
