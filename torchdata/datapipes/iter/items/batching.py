@@ -15,6 +15,7 @@ def batches(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
     """Lists of `size` items, the last perhaps shorter."""
     remaining = iter(items)
     while batch := list(itertools.islice(remaining, size)):
+        # An iterator that has ended is not asked again: some users' iterators would restart.
         last = len(batch) < size
         yield batch
         if last:

@@ -1,6 +1,7 @@
 """An event loop for one pass of a pipe. This module is imported on first use, because asyncio is slow to load."""
 
 import asyncio
+import sys
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -9,9 +10,12 @@ from typing import Any
 class PrivateLoop:
     """Runs coroutines for synchronous code, and leaves the thread's own event loop, if any, alone."""
 
+    # Kept here because modules' globals may be gone when a pass is dropped as Python exits.
+    _exiting = staticmethod(sys.is_finalizing)
+
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
-        # Our own, because the loop's way of joining its executor starts a thread, which hangs as Python exits.
+        # For `asyncio.to_thread`. Closing a loop does not wait for the threads of the executor that it makes itself.
         self._executor = ThreadPoolExecutor()
         self._loop.set_default_executor(self._executor)
 
@@ -21,6 +25,8 @@ class PrivateLoop:
 
     def close(self) -> None:
         """Cancel whatever still runs, and release the loop and its threads."""
+        if self._exiting():
+            return
         try:
             self._run(_wind_down())
         finally:

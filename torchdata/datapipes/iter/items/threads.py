@@ -1,5 +1,6 @@
 """Maps items on a pool of threads."""
 
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
@@ -59,6 +60,8 @@ class ThreadPoolMapper(SameLength[T_co]):
     def _process(self, items: Iterable[Any]) -> Iterator[T_co]:
         pool = futures.ThreadPoolExecutor(self.max_workers, **self.threadpool_kwargs)
         pending: deque[futures.Future[T_co]] = deque()
+        # A pass may be dropped as Python exits, when the threads have ended and modules' globals may be gone.
+        exiting = sys.is_finalizing
         try:
             for future in self._submitted(pool, items):
                 pending.append(future)
@@ -67,4 +70,5 @@ class ThreadPoolMapper(SameLength[T_co]):
             while pending:
                 yield pending.popleft().result()
         finally:
-            pool.shutdown(cancel_futures=True)
+            if not exiting():
+                pool.shutdown(cancel_futures=True)

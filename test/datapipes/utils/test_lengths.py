@@ -1,0 +1,46 @@
+import pytest
+
+from support.cases.items import numbers
+from support.sources import Counting
+from torchdata.datapipes.utils.lengths import known_length
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda source: source.header(5),
+        lambda source: source.header(5).map(str).batch(2).header(9),
+        lambda source: source.enumerate().to_map_datapipe(),
+        lambda source: source.header(5).enumerate().to_map_datapipe(),
+        lambda source: source.set_length(2).shuffled_flatmap(),
+        lambda source: source.set_length(2).shuffled_flatmap().header(1),
+    ],
+)
+def test_a_guess_or_a_pass_is_refused_at_any_depth(build):
+    source = Counting(["a", "b"])
+    with pytest.raises(TypeError):
+        build(source)._known_length()
+    assert source.pulled == 0
+
+
+def test_exact_lengths_are_given():
+    assert numbers().header(4)._known_length() == 4
+    assert numbers().header(9)._known_length() == 6
+    assert Counting().header(5).set_length(5).header(3)._known_length() == 3
+    assert numbers().enumerate().to_map_datapipe()._known_length() == 6
+
+
+def test_a_loaded_map_knows_its_length():
+    pipe = Counting("ab").enumerate().to_map_datapipe()
+    assert pipe[0] == "a"
+    assert pipe._known_length() == 2
+
+
+def test_len_guesses_again_after_a_refusal():
+    pipe = Counting().header(5)
+    with pytest.raises(TypeError, match="set_length"):
+        known_length(pipe)
+    with pytest.warns(UserWarning, match="inferred"):
+        assert len(pipe) == 5
