@@ -1,7 +1,9 @@
 """Files and streams for the tests of archives and records."""
 
 import io
+import struct
 import zipfile
+import zlib
 
 from torchdata.datapipes.iter import IterableWrapper
 
@@ -41,3 +43,39 @@ def zip_bytes(members, compression=zipfile.ZIP_DEFLATED):
         for name, content in members.items():
             archive.writestr(name, content)
     return out.getvalue()
+
+
+def rar4_bytes(members, method=0x30, end=True):
+    """An archive in the format of RAR 1.5 to 4. Members are stored, whatever `method` claims; None is a folder."""
+
+    def block(kind, flags, body):
+        header = struct.pack("<BHH", kind, flags, 7 + len(body)) + body
+        return struct.pack("<H", zlib.crc32(header) & 0xFFFF) + header
+
+    out = b"Rar!\x1a\x07\x00" + block(0x73, 0, bytes(6))
+    for name, content in members.items():
+        data, name = content or b"", name.encode()
+        fields = (len(data), len(data), 3, zlib.crc32(data), 0x50210000, 29, method, len(name), 0o100644)
+        out += block(0x74, 0x80E0 if content is None else 0x8000, struct.pack("<IIBIIBBHI", *fields) + name) + data
+    return out + (block(0x7B, 0, b"") if end else b"")
+
+
+def varint(number):
+    number %= 1 << 64
+    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + varint(number >> 7)
+
+
+def rar5_bytes(members):
+    """An archive in the format of RAR 5, with stored members. None is a folder."""
+
+    def block(*numbers, tail=b""):
+        header = b"".join(map(varint, numbers)) + tail
+        header = varint(len(header)) + header
+        return struct.pack("<I", zlib.crc32(header)) + header
+
+    out = b"Rar!\x1a\x07\x01\x00" + block(1, 0, 0)
+    for name, content in members.items():
+        data, name = content or b"", name.encode()
+        tail = struct.pack("<I", zlib.crc32(data)) + b"\x00\x01" + varint(len(name)) + name
+        out += block(2, 2, len(data), 5 if content is None else 4, len(data), 0o100644, tail=tail) + data
+    return out + block(5, 0, 0)

@@ -2,7 +2,9 @@ import bz2
 import gzip
 import lzma
 
-from support.archives import opened, zip_bytes
+import pytest
+
+from support.archives import opened, rar5_bytes, zip_bytes
 from support.contract import Case
 
 
@@ -14,7 +16,13 @@ def zip_of(data):
     return zip_bytes({"1.txt": data, "2.txt": data * 2})
 
 
+def rars(request):
+    pytest.importorskip("rarfile")
+    return files(request, ".rar", lambda data: rar5_bytes({"1.txt": data, "2.txt": data * 2})).load_from_rar()
+
+
 CASES = [
+    Case("iter.RarArchiveLoader", rars),
     Case("iter.ZipArchiveLoader", lambda request: files(request, ".zip", zip_of).load_from_zip()),
     Case("iter.Bz2FileLoader", lambda request: files(request, ".bz2", bz2.compress).load_from_bz2(2), length=2),
     Case("iter.XzFileLoader", lambda request: files(request, ".xz", lzma.compress).load_from_xz()),

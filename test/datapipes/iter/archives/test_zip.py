@@ -114,7 +114,7 @@ def test_encrypted_member(tmp_path):
     (tmp_path / "s.txt").write_bytes(b"text")
     run(["zip", "-P", "word", "a.zip", "s.txt"], cwd=tmp_path)
     data = (tmp_path / "a.zip").read_bytes()
-    with pytest.raises(RuntimeError, match=r"a\.zip/s\.txt is encrypted.*decompress"):
+    with pytest.raises(RuntimeError, match=r"a\.zip/s\.txt: it is encrypted.*decompress"):
         contents(given("a.zip", data).load_from_zip())
     assert [archive.read("s.txt", b"word") for _, archive in given("a.zip", data).decompress()] == [b"text"]
 

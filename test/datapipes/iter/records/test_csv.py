@@ -26,7 +26,7 @@ def test_reads_what_csv_writes(rows, encoding, step):
 @for_all(TABLES)
 def test_dicts_are_those_of_dict_reader(rows):
     text = written([["x", "y"], *rows])
-    for options in ({}, {"fieldnames": ["p"], "restkey": "more"}, {"restval": "?"}):
+    for options in ({"restkey": None}, {"fieldnames": ["p"], "restkey": "more", "restval": "?"}):
         expected = list(csv.DictReader(io.StringIO(text, newline=""), **options))
         assert list(given("a", text.encode()).parse_csv_as_dict(**options)) == expected
 
@@ -92,6 +92,19 @@ def test_other_separator_is_pointed_out(separator):
 def test_repeated_column_is_pointed_out():
     with pytest.warns(UserWarning, match=r"a\.csv has several columns named 'x'"):
         assert list(given("a.csv", b"x,x\n1,2").parse_csv_as_dict()) == [{"x": "2"}]
+
+
+@pytest.mark.parametrize("title", [b"Report", b"Report,,"])
+def test_title_above_the_header_is_pointed_out(title):
+    data = title + b"\nx,y,z\n1,2,3\n"
+    with pytest.warns(UserWarning, match=r"a\.csv.*`skip_lines`") as caught:
+        list(given("a.csv", data).parse_csv_as_dict())
+    assert len(caught) == 1
+    assert list(given("a.csv", data).parse_csv_as_dict(skip_lines=1)) == [{"x": "1", "y": "2", "z": "3"}]
+
+
+def test_empty_columns_at_the_end_raise_no_warning():
+    assert list(given("a.csv", b"x,,\n1,,,\n").parse_csv_as_dict()) == [{"x": "1", "": "", None: [""]}]
 
 
 def test_registered_dialect():

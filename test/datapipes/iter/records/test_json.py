@@ -28,6 +28,8 @@ def test_options_length_and_closing():
         (b"", json.JSONDecodeError, "empty"),
         (b"{}\n{}\n", json.JSONDecodeError, "readlines.*line 2"),
         (b'[1,\n"a', json.JSONDecodeError, "line 2 column 1"),
+        (b"// note\n{}", json.JSONDecodeError, "no comments"),
+        (b"```json\n{}\n```", json.JSONDecodeError, "Markdown"),
         (b'"caf\xe9"', UnicodeDecodeError, "encoding="),
         pytest.param(b"[" * 1_000_000, RecursionError, "nested", id="deep"),
     ],
@@ -35,3 +37,8 @@ def test_options_length_and_closing():
 def test_errors_name_the_file_and_cause(data, error, hint):
     with pytest.raises(error, match=rf"a\.json.*{hint}"):
         list(given("a.json", data).parse_json_files())
+
+
+def test_trailing_comma_is_named():
+    with pytest.raises(json.JSONDecodeError, match="trailing comma"):
+        list(given("a.json", b"[1,\n]").parse_json_files())

@@ -1,9 +1,7 @@
 """Streams of gzip, bz2 and xz data."""
 
-import bz2
 import gzip
 import io
-import lzma
 from collections.abc import Callable
 from typing import Any
 
@@ -33,10 +31,14 @@ def _concatenated(source: Any, new_decompressor: Callable[[], Any]) -> Chunks:
 
 
 def unpack_bz2(source: Any) -> Chunks:
+    import bz2  # Python can be built without it.
+
     return _concatenated(source, bz2.BZ2Decompressor)
 
 
 def unpack_xz(source: Any) -> Chunks:
+    import lzma  # Python can be built without it.
+
     return _concatenated(source, lzma.LZMADecompressor)
 
 

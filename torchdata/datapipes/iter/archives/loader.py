@@ -1,11 +1,7 @@
 """What the archive loaders share."""
 
-import bz2
-import gzip
-import lzma
 import os
 import posixpath
-import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
@@ -16,8 +12,8 @@ from torchdata.datapipes._base import Stage, declared_length
 from torchdata.datapipes.iter.archives.member import Member
 from torchdata.datapipes.iter.archives.streams import can_seek, open_streams, parent_of_members, spooled, unwrapped
 
-# These seek backwards by unpacking again from the start.
-_SLOW_TO_SEEK = (Member, zipfile.ZipExtFile, gzip.GzipFile, bz2.BZ2File, lzma.LZMAFile)
+# Modules whose files seek backwards by unpacking again from the start.
+_SLOW_TO_SEEK = (Member.__module__, "zipfile", "gzip", "bz2", "lzma")
 
 
 class Loader(Stage[tuple[str, StreamWrapper]]):
@@ -48,7 +44,7 @@ def member_path(archive_path: str, name: str) -> str:
 @contextmanager
 def random_access(stream: Any) -> Iterator[StreamWrapper]:
     """Like `parent_of_members`, but of a copy where `stream` cannot seek cheaply."""
-    if not can_seek(stream) or isinstance(unwrapped(stream), _SLOW_TO_SEEK):
+    if not can_seek(stream) or type(unwrapped(stream)).__module__ in _SLOW_TO_SEEK:
         with closing(stream):
             stream = spooled(stream)
     with parent_of_members(stream) as parent:

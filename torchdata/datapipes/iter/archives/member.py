@@ -15,13 +15,14 @@ def naming(path: object) -> Iterator[None]:
     """Put `path` into the errors of a library that reads it. They keep their type where it takes a message."""
     try:
         yield
-    except (MemoryError, ImportError, Warning, io.UnsupportedOperation):
+    except (MemoryError, ImportError, Warning, FileNotFoundError, PermissionError):
         raise
     except Exception as error:
-        if shown(path) in str(error):
+        opening = f"Cannot read {shown(path)}"
+        if str(error).startswith(opening):
             raise
         reason = str(error).rstrip(".") or "it ends early"
-        message = f"Cannot read {shown(path)}: {reason}. If the file is damaged or incomplete, fetch it again."
+        message = f"{opening}: {reason}. If the file is damaged or incomplete, fetch it again."
         try:
             named = type(error)(message)
         except TypeError:
@@ -124,14 +125,23 @@ class _Unpacked(io.RawIOBase):
 class Member(io.BufferedReader):
     """A binary file with the content that `start()` yields in non-empty chunks.
 
-    It can seek if `start` may be called again (`restartable`). One of known `size` pickles as a copy of its content.
+    It can seek if `start` may be called again (`restartable`). If calls of `start` do not disturb each other, it can
+    be pickled (`pickles`), as a copy of its content.
     """
 
     raw: _Unpacked
 
-    def __init__(self, name: str, start: Callable[[], Chunks], size: int | None = None, restartable: bool = True):
+    def __init__(
+        self,
+        name: str,
+        start: Callable[[], Chunks],
+        *,
+        size: int | None = None,
+        restartable: bool = True,
+        pickles: bool = False,
+    ) -> None:
         super().__init__(_Unpacked(name, start, size, restartable))
-        self._pickles = size is not None
+        self._pickles = pickles
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if not self._pickles:

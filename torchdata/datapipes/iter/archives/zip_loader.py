@@ -61,7 +61,7 @@ def _name(entry: zipfile.ZipInfo) -> str:
 def _content(path: str, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Chunks:
     if entry.flag_bits & _ENCRYPTED_FLAG:
         raise RuntimeError(
-            f"{shown(path)} is encrypted. Use `decompress()`, which yields the ZipFile, and give that the password."
+            f"Cannot read {shown(path)}: it is encrypted. `decompress()` yields the ZipFile, which takes a password."
         )
     with _as_bad_zip_file():
         yield from chunks_of(archive.open(entry))
@@ -89,5 +89,6 @@ class ZipArchiveLoader(Loader):
                 if name.endswith("/") and not entry.file_size:
                     continue
                 inner = os.path.normpath(member_path(path, name))
-                member = Member(inner, functools.partial(_content, inner, archive, entry), entry.file_size)
+                content = functools.partial(_content, inner, archive, entry)
+                member = Member(inner, content, size=entry.file_size, pickles=True)
                 yield inner, StreamWrapper(member, source, name=inner)

@@ -1,7 +1,6 @@
 """CSV files as rows or as dicts."""
 
 import warnings
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from itertools import islice
@@ -12,7 +11,8 @@ from torch.utils.data import functional_datapipe
 from torchdata.datapipes._base import Stage
 from torchdata.datapipes.iter.archives.streams import open_streams, shown
 from torchdata.datapipes.iter.records.csv_rows import dialect_of, read_rows
-from torchdata.datapipes.iter.records.text import check_options, read_lines
+from torchdata.datapipes.iter.records.text import check_codec, read_lines
+from torchdata.datapipes.utils.arguments import at_least
 
 
 class _CSVStage(Stage[Any]):
@@ -30,9 +30,9 @@ class _CSVStage(Stage[Any]):
         return_path: bool = False,
         **fmtparams: Any,
     ) -> None:
-        check_options(skip_lines, encoding, errors)
+        check_codec(encoding, errors)
         self.source_datapipe = source_datapipe
-        self.skip_lines = skip_lines
+        self.skip_lines = at_least(0, type(self).__name__, "skip_lines", skip_lines)
         self.decode = decode
         self.encoding = encoding
         self.errors = errors
@@ -97,6 +97,11 @@ class CSVParser(_CSVStage):
         return map(tuple, rows) if self.as_tuple else rows
 
 
+def _warn_of_header(path: str, problem: str) -> None:
+    advice = "If the header is not its first line, pass `skip_lines`. To name the columns yourself, pass `fieldnames`."
+    warnings.warn(f"{shown(path)} {problem}. {advice}", stacklevel=1)
+
+
 @functional_datapipe("parse_csv_as_dict")
 class CSVDictParser(_CSVStage):
     r"""Yields the rows of each `(path, stream)` as dicts, keyed by that file's header, and closes the stream.
@@ -116,17 +121,22 @@ class CSVDictParser(_CSVStage):
         names, restkey, restval = map(self.fmtparams.get, self._record_options)
         rows = filter(None, rows)
         names = list(next(rows, []) if names is None else names)
-        if repeated := [name for name, count in Counter(names).items() if count > 1 and name != ""]:
-            warnings.warn(
-                f"{shown(path)} has several columns named {repeated[0]!r}, and only the last is kept. "
-                "Pass distinct `fieldnames` with `skip_lines=1`, or use `parse_csv`.",
-                stacklevel=1,
-            )
         width = len(names)
+        last_column = {name: column for column, name in enumerate(names)}
+        hidden = [column for column, name in enumerate(names) if last_column[name] != column]
+        watch_width = "restkey" not in self.fmtparams
         for row in rows:
             if len(row) < width:
                 row += [restval] * (width - len(row))
             record = dict(zip(names, row, strict=False))
             if len(row) > width:
                 record[restkey] = row[width:]
+                if watch_width and any(record[restkey]):
+                    watch_width = False
+                    _warn_of_header(
+                        path, "has rows longer than its header; the rest is under the key None, or `restkey`"
+                    )
+            if hidden and (lost := [names[column] for column in hidden if row[column] not in ("", restval)]):
+                hidden = []
+                _warn_of_header(path, f"has several columns named {lost[0]!r}, and only the last is kept")
             yield record

@@ -10,12 +10,20 @@ from torch.utils.data import functional_datapipe
 from torchdata.datapipes._base import Stage
 from torchdata.datapipes.iter.archives.streams import open_streams, shown
 from torchdata.datapipes.iter.records.text import BOM, decoded_as_opened
+from torchdata.datapipes.utils.lengths import input_length
 
 
 def _advice(error: json.JSONDecodeError) -> str:
+    found = error.doc[error.pos : error.pos + 1]
+    if not error.doc.strip():
+        return " (the file is empty)"
+    if found in ("/", "#", "`"):
+        return " (JSON allows no comments or Markdown fences)"
+    if found in ("]", "}") and error.doc[: error.pos].rstrip().endswith(","):
+        return " (JSON allows no trailing comma)"
     if error.msg == "Extra data":
         return " (for one value per line, use `readlines(return_path=False).map(json.loads)`)"
-    return "" if error.doc.strip() else " (the file is empty)"
+    return ""
 
 
 @functional_datapipe("parse_json_files")
@@ -49,4 +57,4 @@ class JsonParser(Stage[tuple[str, Any]]):
             yield path, self._parse(path, stream)
 
     def __len__(self) -> int:
-        return len(self.source_datapipe)  # type: ignore[arg-type]
+        return input_length(self, self.source_datapipe)

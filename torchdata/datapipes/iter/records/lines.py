@@ -9,7 +9,8 @@ from torch.utils.data import functional_datapipe
 
 from torchdata.datapipes._base import Stage
 from torchdata.datapipes.iter.archives.streams import open_streams, type_names
-from torchdata.datapipes.iter.records.text import check_options, read_lines
+from torchdata.datapipes.iter.records.text import check_codec, read_lines
+from torchdata.datapipes.utils.arguments import at_least, check_callable
 
 
 @functional_datapipe("readlines")
@@ -36,9 +37,9 @@ class LineReader(Stage[Any]):
         errors: str = "ignore",
         return_path: bool = True,
     ) -> None:
-        check_options(skip_lines, encoding, errors)
+        check_codec(encoding, errors)
         self.source_datapipe = source_datapipe
-        self.skip_lines = skip_lines
+        self.skip_lines = at_least(0, type(self).__name__, "skip_lines", skip_lines)
         self.strip_newline = strip_newline
         self.decode = decode
         self.encoding = encoding
@@ -73,8 +74,7 @@ class ParagraphAggregator(Stage[tuple[str, Any]]):
     """
 
     def __init__(self, source_datapipe: Iterable[tuple[str, Any]], joiner: Callable[..., Any] = _join_lines) -> None:
-        if not callable(joiner):
-            raise TypeError(f"`joiner` must be a function of a list of lines, such as ' '.join, but got {joiner!r}")
+        check_callable("ParagraphAggregator", "joiner", joiner)
         self.source_datapipe = source_datapipe
         self.joiner = joiner
 

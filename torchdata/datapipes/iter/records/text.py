@@ -21,9 +21,7 @@ _WIDE_MARKS = {
 _MARK_BYTES = 4
 
 
-def check_options(skip_lines: int, encoding: str, errors: str) -> None:
-    if not isinstance(skip_lines, int) or skip_lines < 0:
-        raise ValueError(f"`skip_lines` must be a positive integer or 0, but got {skip_lines!r}")
+def check_codec(encoding: str, errors: str) -> None:
     codecs.lookup(encoding)
     codecs.lookup_error(errors)
 

@@ -1,0 +1,74 @@
+"""Parquet files."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from torch.utils.data import functional_datapipe
+
+from torchdata.datapipes._base import Stage
+from torchdata.datapipes.iter.archives.loader import random_access
+from torchdata.datapipes.iter.archives.member import naming
+from torchdata.datapipes.iter.archives.streams import open_streams, shown
+from torchdata.datapipes.iter.records.tables import arrow, check_arguments, chosen_columns, table_of
+
+
+@functional_datapipe("load_parquet_as_df")
+class ParquetDataFrameLoader(Stage[Any]):
+    """Yields a `pyarrow.Table` for each row group of each Parquet file, given as a path or a `(path, binary stream)`.
+
+    >>> import pyarrow, pyarrow.parquet
+    >>> pyarrow.parquet.write_table(pyarrow.table({"x": [1, 2, 3], "y": [4, 5, 6]}), "a.parquet", row_group_size=2)
+    >>> [table.to_pydict() for table in IterableWrapper(["a.parquet"]).load_parquet_as_df(columns=["y"])]
+    [{'y': [4, 5]}, {'y': [6]}]
+
+    Only `columns` are read, or else those in `dtype`, which is what `pyarrow.schema` takes and gives their types. A
+    column that the file lacks is an error. `use_threads` reads columns in parallel. `device` must be the CPU.
+    """
+
+    _input = "source_dp"
+
+    def __init__(
+        self,
+        source_dp: Iterable[Any],
+        dtype: Any = None,
+        columns: Sequence[str] | None = None,
+        device: str = "",
+        use_threads: bool = False,
+    ) -> None:
+        check_arguments("ParquetDataFrameLoader", dtype, columns, device)
+        self.source_dp = source_dp
+        self.dtype = dtype
+        self.columns = columns
+        self.device = device
+        self.use_threads = use_threads
+
+    def _row_groups(self, path: object, source: Any) -> Iterator[Any]:
+        names, fields = chosen_columns("ParquetDataFrameLoader", self.dtype, self.columns)
+        with naming(path):
+            file = arrow("pyarrow.parquet").ParquetFile(source, pre_buffer=False, page_checksum_verification=True)
+        with file:
+            # pyarrow passes over names that it does not know. One may also lead into a struct, as "point.x" does.
+            present = file.schema_arrow.names
+            leaves = [f"{column.path}." for column in file.schema]
+            for name in names or ():
+                if name not in present and not any(leaf.startswith(f"{name}.") for leaf in leaves):
+                    raise ValueError(
+                        f"{shown(path)} has no column {name!r}. Choose `columns` or `dtype` from {present}."
+                    )
+            for index in range(file.num_row_groups):
+                with naming(path):
+                    table = file.read_row_group(index, columns=names, use_threads=self.use_threads)
+                if fields:
+                    table = table_of(zip(table.column_names, table.columns, strict=True), fields, shown(path))
+                yield table
+
+    def _process(self, items: Iterable[Any]) -> Iterator[Any]:
+        for item in items:
+            if isinstance(item, (str, os.PathLike)):
+                yield from self._row_groups(item, item)
+            else:
+                pair = (getattr(item, "name", "a stream"), item) if hasattr(item, "read") else item
+                [(path, stream)] = open_streams(self, [pair], binary=True)
+                with random_access(stream) as source:
+                    yield from self._row_groups(path, source)

@@ -1,0 +1,90 @@
+"""`RoutedDecoder`: torch's where it has one, and ours since torch 2.16 removed it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from typing import Any
+
+import torch.utils.data.datapipes.iter as torch_pipes
+from torch.utils.data import IterDataPipe, functional_datapipe
+
+from torchdata.datapipes._base import Stage
+from torchdata.datapipes.iter.archives.streams import shown, type_names
+from torchdata.datapipes.iter.records.handlers import Handler, basichandlers, extension_extract_fn, imagehandler
+from torchdata.datapipes.utils.arguments import check_callable
+from torchdata.datapipes.utils.lengths import input_length
+
+
+def _add_place(error: Exception, place: str) -> None:
+    """Edits the message, because a handler's error may be of any type, and its catchers need that type."""
+    if isinstance(error, UnicodeDecodeError):
+        error.reason += f" {place}"
+    elif error.args and isinstance(error.args[0], str):
+        error.args = (f"{error.args[0]} {place}", *error.args[1:])
+    else:
+        error.args = (*error.args, place)
+
+
+# A name of its own lets a checkpoint open on a torch where `RoutedDecoder` is another class.
+class _RoutedDecoder(Stage[tuple[str, Any]]):
+    """Yields `(path, value)` for each `(path, stream or bytes)`, decoded by the first handler that takes it.
+
+    >>> files = IterableWrapper([("0.cls", b"7"), ("0.json", b'{"a": 1}'), ("0.bin", b"raw")])
+    >>> list(RoutedDecoder(files))
+    [('0.cls', 7), ('0.json', {'a': 1}), ('0.bin', b'raw')]
+
+    A handler is called as `handler(key_fn(path), data)` and returns None to pass; data that none takes stays bytes.
+    The default handlers are `basichandlers` and `imagehandler("torch")`.
+    """
+
+    _input = "datapipe"
+
+    def __init__(
+        self,
+        datapipe: Iterable[tuple[str, Any]],
+        *handlers: Handler,
+        key_fn: Callable[[str], str] = extension_extract_fn,
+    ) -> None:
+        check_callable("RoutedDecoder", "key_fn", key_fn)
+        self.datapipe = datapipe
+        self.key_fn = key_fn
+        self.handlers: tuple[Handler, ...] = ()
+        self.add_handler(*handlers or (basichandlers, imagehandler("torch")))
+
+    def add_handler(self, *handler: Handler) -> None:
+        """Add handlers, which are tried before the present ones."""
+        for each in handler:
+            check_callable("RoutedDecoder", "handler", each)
+        self.handlers = (*handler, *self.handlers)
+
+    def _decode(self, path: str, data: Any) -> Any:
+        if hasattr(data, "read"):
+            with closing(data) as stream:
+                data = stream.read()
+            data = data.encode() if isinstance(data, str) else data
+        elif isinstance(data, bytes) and str(path).startswith("_"):
+            # A sample's own fields, such as `__key__`.
+            return data.decode()
+        elif data is None or (isinstance(data, (bytes, str)) and not data):
+            return data
+        key = self.key_fn(path)
+        return next((value for handler in self.handlers if (value := handler(key, data)) is not None), data)
+
+    def _process(self, items: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+        for item in items:
+            if not (isinstance(item, (tuple, list)) and len(item) == 2):
+                raise TypeError(f"RoutedDecoder takes (path, stream or bytes) pairs, but got {type_names(item)}.")
+            path, data = item
+            try:
+                value = self._decode(path, data)
+            except Exception as error:
+                _add_place(error, f"(while decoding {shown(path)})")
+                raise
+            yield path, value
+
+    def __len__(self) -> int:
+        return input_length(self, self.datapipe)
+
+
+RoutedDecoder: Any = getattr(torch_pipes, "RoutedDecoder", _RoutedDecoder)
+if "routed_decode" not in IterDataPipe.functions:
+    functional_datapipe("routed_decode")(_RoutedDecoder)
