@@ -1,16 +1,17 @@
 """Turns one input stream into members, a batch at a time."""
 
-import io
 import tarfile
 import warnings
 import weakref
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack
 from itertools import repeat
 from typing import Any, NamedTuple
 
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from torchdata.datapipes.iter.tar.compression import compression_of, decompressed
+from torchdata.datapipes.iter.archives.streams import can_seek, is_text, parent_of_members, shown
+from torchdata.datapipes.iter.tar.compression import compression_of, unpacker
 from torchdata.datapipes.iter.tar.forward import ForwardArchive, ForwardFile
 from torchdata.datapipes.iter.tar.headers import Header
 from torchdata.datapipes.iter.tar.index import Index
@@ -30,16 +31,10 @@ class Batch(NamedTuple):
 
 
 def _unwrapped(stream: Any) -> Any:
-    while isinstance(stream, StreamWrapper):
+    # The exact type, since a subclass may change what is read.
+    while type(stream) is StreamWrapper:
         stream = stream.file_obj
     return stream
-
-
-def _close(stream: Any) -> None:
-    if isinstance(stream, StreamWrapper):
-        stream.autoclose()
-    elif hasattr(stream, "close"):
-        stream.close()
 
 
 def _batch(folder: str, run: Run, source: Source, offsets: Sequence[int]) -> Batch:
@@ -85,32 +80,36 @@ class ArchiveReader:
         file, expected = _unwrapped(stream), self._compression
         if isinstance(file, tarfile.TarFile):
             opened, file, expected = file, _unwrapped(file.fileobj), None
-            if not (hasattr(file, "seekable") and file.seekable()):
-                return (ForwardArchive(path, file, file.tell()), opened)
+            if not can_seek(file):
+                return ForwardArchive(path, file.read, file.tell()), opened
             file.seek(0)
-        if isinstance(file, io.TextIOBase) or not hasattr(file, "read"):
+        if getattr(file, "closed", False):
+            raise ValueError(f"load_from_tar got {path} already closed. Open it anew for each pass.")
+        if not hasattr(file, "read") or is_text(file):
             raise TypeError(
                 f"load_from_tar needs a binary stream, but {path} came with a {type(file).__name__}. "
                 "Open files with open_files(mode='b')."
             )
-        archive: Archive = local_shard(path, file) or ForwardArchive(path, file)
+        archive: Archive = local_shard(path, file) or ForwardArchive(path, file.read)
         found = compression_of(archive.pread(tarfile.BLOCKSIZE, 0))
         if expected not in (None, found):
             raise unreadable(path, 0, f"its format is {found!r}, but `mode` asks for {expected!r}. Use mode='r:*'.")
         if found == "tar":
             return archive, None
         packed = ForwardFile(archive) if isinstance(archive, ForwardArchive) else file
-        return ForwardArchive(f"{path} (decompressed)", decompressed(found, packed, path)), None
+        return ForwardArchive(f"{path} (decompressed)", unpacker(found, packed, path)), None
 
     def batches(self, path: str, stream: Any) -> Generator[Batch, None, None]:
         """The members in `stream`, which is closed as soon as nothing needs it."""
-        folder = folder_of(path)
+        folder, path = folder_of(path), shown(path)
+        cleanup = ExitStack()
+        cleanup.enter_context(parent_of_members(stream))
         # The member that has yet to take all its bytes from the stream.
         lazy: weakref.ref[LazyContent] | None = None
         try:
             archive, opened = self._open(path, stream)
             if isinstance(archive, _TarShard):
-                _close(stream)
+                cleanup.close()
                 for run in _with_members(path, self._index.runs(archive)):
                     yield _batch(folder, run, archive, run.offsets)
                 return
@@ -132,6 +131,6 @@ class ArchiveReader:
         finally:
             if held := lazy and lazy():
                 # A pass that stops early does not wait for a large member: the member takes the stream over.
-                weakref.finalize(held, _close, stream)
+                weakref.finalize(held, cleanup.close)
             else:
-                _close(stream)
+                cleanup.close()

@@ -1,11 +1,14 @@
 """Tells from an archive's first bytes how it is compressed, and undoes that."""
 
-import importlib
+import gzip
 import re
 import tarfile
+from collections.abc import Callable
 from typing import Any
 
 from torchdata.datapipes._optional import require
+from torchdata.datapipes.iter.archives.compression import unpack_bz2, unpack_xz
+from torchdata.datapipes.iter.archives.member import Chunks
 
 # By the names that `tarfile` gives them in a mode.
 _SIGNATURES = {
@@ -31,36 +34,26 @@ def compression_of(block: bytes) -> str:
     return "tar"
 
 
-class _ZstdFile:
-    """zstandard's own stream reader takes a frame that is cut short for a whole one."""
-
-    def __init__(self, file: Any, path: str) -> None:
-        self._file = file
-        self._decompressor = require(
-            "zstandard", extra="zstd", needed_by=f"load_from_tar, for {path},"
-        ).ZstdDecompressor()
-        self._frame: Any = None
-        self._input = b""
-        self._output = memoryview(b"")
-
-    def read(self, size: int) -> bytes:
-        while not self._output:
-            data, self._input = self._input or self._file.read(_ZSTD_READ_BYTES), b""
-            if not data:
-                if self._frame is not None:
-                    raise EOFError("the zstd stream ends inside a frame")
-                return b""
-            if self._frame is None:
-                self._frame = self._decompressor.decompressobj()
-            self._output = memoryview(self._frame.decompress(data))
-            if self._frame.eof:
-                self._input, self._frame = self._frame.unused_data, None
-        data, self._output = self._output[:size], self._output[size:]
-        return bytes(data)
+def _unpack_zstd(source: Any, zstandard: Any) -> Chunks:
+    # zstandard's own stream reader takes a frame that is cut short for a whole one.
+    decompressor, frame, rest = zstandard.ZstdDecompressor(), None, b""
+    while data := rest or source.read(_ZSTD_READ_BYTES):
+        frame, rest = frame or decompressor.decompressobj(), b""
+        if chunk := frame.decompress(data):
+            yield chunk
+        if frame.eof:
+            frame, rest = None, frame.unused_data
+    if frame is not None:
+        raise EOFError("the compressed data ends early")
 
 
-def decompressed(compression: str, file: Any, path: str) -> Any:
+def unpacker(compression: str, source: Any, path: str) -> Callable[[int], bytes]:
+    """A function that gives the next decompressed bytes of `source`, for a `ForwardArchive`."""
+    if compression == "gz":
+        # Unlike `read`, it gives up the sound bytes before any damage.
+        return gzip.GzipFile(fileobj=source, mode="rb").read1
     if compression == "zst":
-        return _ZstdFile(file, path)
-    # Python can be built without any of these.
-    return importlib.import_module({"gz": "gzip", "bz2": "bz2", "xz": "lzma"}[compression]).open(file, "rb")
+        chunks = _unpack_zstd(source, require("zstandard", extra="zstd", needed_by=f"load_from_tar, for {path},"))
+    else:
+        chunks = unpack_bz2(source) if compression == "bz2" else unpack_xz(source)
+    return lambda size: next(chunks, b"")

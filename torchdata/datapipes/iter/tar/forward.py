@@ -2,6 +2,7 @@
 
 import sys
 import tarfile
+from collections.abc import Callable
 from typing import Any
 
 from torchdata.datapipes.iter.tar.source import unreadable
@@ -10,49 +11,50 @@ _MAX_READ_BYTES = 1 << 20
 
 
 class ForwardArchive:
-    """Reads by position, where no read starts before the previous one."""
+    """Reads by position, where no read starts before the previous one.
 
-    def __init__(self, path: str, file: Any, position: int = 0) -> None:
+    `read(size)` gives the stream's next bytes, more or fewer than `size`, and none only at its end.
+    """
+
+    def __init__(self, path: str, read: Callable[[int], Any], position: int = 0) -> None:
         self.path = path
         self.size = sys.maxsize
-        self._file = file
-        self._last = b""
-        # Where the stream is, which is the end of `_last`.
+        self._read = read
+        self._buffer = b""
+        # Where the stream is, which is the end of the buffer.
         self._position = position
         self._failure: BaseException | None = None
 
-    def _next(self, size: int) -> bytes:
-        if self._position == self.size:
-            return b""
+    def _refill(self, offset: int, end: int) -> None:
+        parts = [self._buffer[offset - self._position :]] if offset < self._position else []
         try:
-            chunk = self._file.read(min(size, _MAX_READ_BYTES))
-            if not len(chunk):
-                self.size = self._position
-        except Exception as error:
-            # Kept until the bytes before it are used up, and for good: a failed stream may go on to feign its end.
-            self._failure, self.size = error, self._position
-            return b""
-        self._position += len(chunk)
-        return chunk
+            while self._position < min(end, self.size):
+                chunk = self._read(min(end - self._position, _MAX_READ_BYTES))
+                if not len(chunk):
+                    self.size = self._position
+                elif self._position + len(chunk) > offset:
+                    parts.append(chunk[max(offset - self._position, 0) :])
+                self._position += len(chunk)
+        except BaseException as error:
+            # Raised once the bytes before it are used up, and ever after: a failed stream may go on to feign its end.
+            self._failure = error
+            if not isinstance(error, Exception):
+                raise
+        finally:
+            self._buffer = b"".join(parts)
 
     def pread(self, size: int, offset: int) -> bytes:
-        if self._failure is None or offset < self._position:
-            kept = self._last[len(self._last) - (self._position - offset) :] if offset < self._position else b""
-            if len(kept) >= size:
-                return kept[:size]
-            parts = [kept] if kept else []
-            try:
-                while self._position < offset and self._next(offset - self._position):
-                    pass
-                while self._position < offset + size and (chunk := self._next(offset + size - self._position)):
-                    parts.append(chunk)
-            finally:
-                self._last = b"".join(parts)
-            if self._last or self._failure is None:
-                return self._last
-        if isinstance(self._failure, tarfile.ReadError):
-            raise tarfile.ReadError(*self._failure.args) from self._failure
-        reason = f"{type(self._failure).__name__}: {self._failure}. If it is damaged, download or write it again."
+        if offset + size > self._position and self._failure is None:
+            self._refill(offset, offset + size)
+        if offset < self._position:
+            start = len(self._buffer) - (self._position - offset)
+            return self._buffer[start : start + size]
+        if self._failure is None:
+            return b""
+        reason = str(self._failure).rstrip(".")
+        if isinstance(self._failure, tarfile.ReadError) and self.path in reason:
+            raise tarfile.ReadError(f"{reason}.") from self._failure
+        reason = f"{type(self._failure).__name__}: {reason}. If it is damaged, download or write it again."
         raise unreadable(self.path, self._position, reason) from self._failure
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torchdata.datapipes.iter.tar.source import Archive, cut_short, read_whole, unreadable
 
 MAX_HEADER_BYTES = 1 << 20
+MAX_HEADERS = 32
 MAX_NAME_CHARACTERS = 16_384
 MAX_DIGITS = 1024
 
@@ -50,7 +51,7 @@ class _Reader:
         self.archive = archive
         self.start = self.position = self.offset = offset
         self.pax_headers = dict(defaults)
-        self.pax_size = 0
+        self.pax_size = self.headers = 0
 
     @property
     def fileobj(self) -> "_Reader":
@@ -75,6 +76,9 @@ class _CheckedInfo(tarfile.TarInfo):
         # tarfile's hook for subclasses, called between a header block and what follows it.
         if self.size < 0:
             raise ValueError("negative size")
+        reader.headers += 1
+        if reader.headers > MAX_HEADERS:
+            raise ValueError(f"one member has more than the limit of {MAX_HEADERS} headers")
         reader.pax_size = self.size if self.type in _PAX_TYPES else 0
         return super()._proc_member(reader)  # type: ignore[misc]
 
@@ -105,7 +109,7 @@ def read_header(archive: Archive, offset: int, defaults: dict[str, str]) -> Head
     try:
         info = _CheckedInfo.fromtarfile(reader)
         _check_member(info, reader.offset)
-    except (tarfile.HeaderError, ValueError, RecursionError) as error:
+    except (tarfile.HeaderError, ValueError) as error:
         verdict = "It is damaged: download or write it again." if offset else "It is damaged, or is not a tar archive."
         raise unreadable(archive.path, offset, f"bad header ({str(error)[:200]}). {verdict}") from None
     lasting = {key: reader.pax_headers[key] for key in _LASTING_KEYWORDS if key in reader.pax_headers}

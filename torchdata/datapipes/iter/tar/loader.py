@@ -1,5 +1,6 @@
 """The `load_from_tar` pipe."""
 
+import os
 import re
 import tarfile
 import warnings
@@ -11,6 +12,7 @@ from torch.utils.data import functional_datapipe
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from torchdata.datapipes._base import Stage, declared_length
+from torchdata.datapipes.iter.archives.streams import type_names
 from torchdata.datapipes.iter.tar.archive import ArchiveReader, Batch
 from torchdata.datapipes.iter.tar.compression import COMPRESSIONS
 from torchdata.datapipes.iter.tar.index import Index
@@ -74,9 +76,9 @@ class TarArchiveLoader(Stage[tuple[str, StreamWrapper]]):
         reader = ArchiveReader(self._index, _compression_in(self.mode), eager=tolerant)
         previous = None
         for item in items:
-            if not (isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str)):
+            if not (isinstance(item, (tuple, list)) and len(item) == 2 and isinstance(item[0], (str, os.PathLike))):
                 raise TypeError(
-                    f"load_from_tar takes (path, binary stream) tuples, but got a {type(item).__name__}. "
+                    f"load_from_tar takes (path, binary stream) tuples, but got {type_names(item)}. "
                     "Open files with open_files(mode='b')."
                 )
             folder, last_stem = folder_of(item[0]), None
@@ -92,14 +94,14 @@ class TarArchiveLoader(Stage[tuple[str, StreamWrapper]]):
                 except tarfile.ReadError as error:
                     if not tolerant:
                         raise
-                    self._skip(error, visit, last_stem and folder + last_stem)
+                    self._skip(error, visit, folder, last_stem)
 
-    def _skip(self, error: Exception, visit: Any, last_key: str | None) -> None:
+    def _skip(self, error: Exception, visit: Any, folder: str, last: str | None) -> None:
         self._skipped += 1
         message = f"{error} The rest of it is skipped."
-        if last_key:
-            visit.cut_key = last_key.replace("\\", "/")
-            message += f" The last sample before the damage, {visit.cut_key}, may lack members."
+        if last:
+            visit.cut_key = (folder + last).replace("\\", "/")
+            message += f" The last sample before the damage, {last!r}, may lack members."
         warnings.warn(message, stacklevel=1)
 
     def _process(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:

@@ -7,6 +7,7 @@ from typing import Any
 from torch.utils.data import functional_datapipe
 
 from torchdata.datapipes._base import Stage
+from torchdata.datapipes.iter.archives.streams import shown, type_names
 from torchdata.datapipes.iter.tar.names import Visit, key_length
 
 
@@ -17,11 +18,11 @@ def is_whole(sample: dict[str, Any], visit: Visit | None) -> bool:
 
 def warn_of_duplicate(key: str, extension: str, warned_folder: str | None) -> str:
     """Warn unless the last warning was about the same folder. Returns the folder."""
-    folder = key.rpartition("/")[0]
+    folder, _, name = (key + extension).rpartition("/")
     if folder != warned_folder:
         warnings.warn(
-            f"webdataset got {key}{extension} twice. Each repeated member starts another sample with the same key. "
-            "Give the members of an archive distinct names.",
+            f"webdataset got {name!r} twice in {shown(folder)}. Each repeated member starts another sample with the "
+            "same key. Give the members of an archive distinct names.",
             stacklevel=1,
         )
     return folder
@@ -49,8 +50,8 @@ class WebDataset(Stage[dict[str, Any]]):
         for item in items:
             if not (isinstance(item, (tuple, list)) and len(item) == 2 and isinstance(item[0], str)):
                 raise TypeError(
-                    f"webdataset takes (path, value) pairs whose path is a str, as load_from_tar yields them, "
-                    f"but got a {type(item).__name__} that is not one."
+                    "webdataset takes (path, value) pairs whose path is a str, as load_from_tar yields them, "
+                    f"but got {type_names(item)}."
                 )
             path, value = item
             cut = key_length(path)

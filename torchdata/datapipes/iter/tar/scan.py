@@ -11,9 +11,9 @@ from zlib import adler32
 _fields = struct.Struct("100s24x11sB12x8sB188xB166x").unpack_from
 _REGULAR, _PAX = b"0x"
 # PAX records that hold only times, each with its right length.
-_only_times = re.compile(
-    b"(?:%s)+" % b"|".join(rb"%d [acm]time=[\d.]{%d}\n" % (length, length - 10) for length in range(31, 10, -1))
-).fullmatch
+_TIME = b"|".join(rb"%d [acm]time=[0-9.]{%d}\n" % (length, length - 10) for length in range(31, 10, -1))
+# A single record is by far the commonest, and matches faster outside the loop.
+_only_times = re.compile(b"%s|(?:%s)+" % (_TIME, _TIME)).fullmatch
 
 
 @lru_cache(maxsize=4096)
@@ -36,26 +36,30 @@ def scan(
     sizes: list[int],
 ) -> int:
     """Append up to `count` members whose data ends by `limit`. Returns the offset of the first header not taken."""
-    pax_header, pax_end = None, 0
+    # 1536 bytes hold a PAX header, its records and the member's own header. More may spare the next member its read.
+    read_size = 4096 if count > 1 else 1536
+    blocks, blocks_offset = b"", offset
+    pax_header, pax_size = None, 0
     try:
         for _ in range(count):
-            # Enough for a PAX header, its records and the member's own header.
-            blocks = pread(1536, offset)
-            header = blocks[:512]
-            start = offset + 512
+            at = offset - blocks_offset
+            if at + 1536 > len(blocks):
+                blocks, blocks_offset, at = pread(read_size, offset), offset, 0
+            header = blocks[at : at + 512]
+            at += 512
             if header[156] == _PAX:
                 # Writers tend to repeat one PAX header.
                 if header != pax_header:
                     _, digits, stop, checksum, _, _ = _fields(header)
-                    pax_header, pax_end = header, 512 + int(digits, 8)
-                    if adler32(header) & 0xFFFF != _expected_adler(checksum) or stop & ~32 or pax_end > 1024:
+                    pax_header, pax_size = header, int(digits, 8)
+                    if adler32(header) & 0xFFFF != _expected_adler(checksum) or stop & ~32 or not 0 < pax_size < 512:
                         break
-                if not _only_times(blocks, 512, pax_end) or blocks[pax_end]:
+                if not _only_times(blocks, at, at + pax_size) or blocks[at + pax_size]:
                     break
-                header = blocks[1024:]
-                start += 1024
+                header = blocks[at + 512 : at + 1024]
+                at += 1024
             name, digits, stop, checksum, kind, has_prefix = _fields(header)
-            size = int(digits, 8)
+            start, size = blocks_offset + at, int(digits, 8)
             # A size ends with a NUL or a space.
             if kind != _REGULAR or stop & ~32 or adler32(header) & 0xFFFF != _expected_adler(checksum):
                 break

@@ -1,0 +1,187 @@
+"""The header scan, the index and the fused loop, each against the plain way."""
+
+import io
+import os
+import tarfile
+import tracemalloc
+from unittest import mock
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support.contract import plain
+from support.shards import payload, tar_bytes, write_tar
+from support.tars import WAYS, contents, events, noise, opened, settle
+from torchdata.datapipes.iter import WebDataset
+from torchdata.datapipes.iter.tar import index, runs
+from torchdata.datapipes.iter.tar.fused import tar_samples
+from torchdata.datapipes.iter.tar.scan import scan
+
+PARTS = st.sampled_from(
+    ["a", "b", "a.jpg", "a.json", "b.x.y", "._a.jpg", "猫.txt", "a\\b.c", "l" * 70, "m" * 96 + ".txt"]
+)
+MEMBERS = st.fixed_dictionaries(
+    {
+        "name": st.builds(
+            str.__add__, st.sampled_from(["", "", "./"]), st.lists(PARTS, min_size=1, max_size=2).map("/".join)
+        ),
+        "size": st.sampled_from([0, 1, 511, 512, 513, 2048, 2560, 5000]),
+        "mtime": st.sampled_from([0, 1_700_000_000, 1_700_000_000.5, 1_700_000_000.1234567]),
+        "type": st.sampled_from([tarfile.REGTYPE] * 8 + [tarfile.AREGTYPE, tarfile.DIRTYPE, tarfile.LNKTYPE]),
+        "pax_headers": st.sampled_from([{}, {}, {}, {"atime": "1.5", "ctime": "2"}, {"comment": "mtime=1"}]),
+    }
+)
+
+
+@st.composite
+def archives(draw):
+    archive = io.BytesIO()
+    form = draw(st.sampled_from([tarfile.PAX_FORMAT, tarfile.GNU_FORMAT, tarfile.USTAR_FORMAT]))
+    members = draw(st.lists(MEMBERS, min_size=1, max_size=10))
+    shared = draw(st.sampled_from([{}, {}, {"comment": "a commit"}, {"path": "same.txt"}]))
+    with tarfile.open(fileobj=archive, mode="w", format=form, pax_headers=shared) as tar:
+        for number, fields in enumerate(members):
+            info = tarfile.TarInfo()
+            for field, value in fields.items():
+                setattr(info, field, value)
+            if not info.isreg():
+                info.name, info.size = "entry", 0
+            tar.addfile(info, io.BytesIO(noise(info.size, number)))
+    return archive.getvalue()
+
+
+@st.composite
+def maybe_damaged(draw):
+    data = bytearray(draw(archives()))
+    used = len(data.rstrip(b"\0"))
+    at = draw(st.integers(0, used // 512)) * 512 + draw(st.sampled_from([0, 2, 9, 124, 135, 150, 155, 156, 345, 511]))
+    damage = draw(st.sampled_from(["none", "cut", "byte", "byte under a right checksum"]))
+    if damage == "cut":
+        del data[at:]
+    elif damage != "none":
+        data[at] = draw(st.sampled_from(b"\0 -7x\x80"))
+        start = at - at % 512
+        if damage != "byte" and data.startswith(b"ustar", start + 257):
+            data[start + 148 : start + 156] = b"%06o\0 " % tarfile.calc_chksums(data[start : start + 512])[0]
+    return bytes(data)
+
+
+def written(folder, *datas):
+    paths = [folder / f"{number}.tar" for number in range(len(datas))]
+    for path, data in zip(paths, datas, strict=True):
+        path.write_bytes(data)
+    settle(*paths)
+    return paths
+
+
+@given(data=archives(), way=st.sampled_from(WAYS))
+@pytest.mark.filterwarnings("ignore:.*holds links")
+def test_members_are_those_that_tarfile_finds(tmp_path, data, way):
+    (path,) = written(tmp_path, data)
+    with tarfile.open(path) as tar:
+        expected = [[os.path.normpath(path / info.name), tar.extractfile(info).read()] for info in tar if info.isreg()]
+    assert plain(list(opened([path], way).load_from_tar())) == expected
+
+
+@settings(max_examples=300)
+@given(data=maybe_damaged(), way=st.sampled_from(["file", "download"]))
+def test_the_scan_changes_nothing_even_in_damaged_archives(tmp_path, data, way):
+    files = opened(written(tmp_path, data), way)
+    with mock.patch.object(runs, "scan", lambda pread, offset, *_: offset):
+        expected = events(files.load_from_tar()._process(files), plain)
+    assert events(files.load_from_tar()._process(files), plain) == expected
+
+
+@pytest.mark.parametrize("mtime", [0, 1.7e9 + 0.5, 1.7e9 + 0.1234567])
+@pytest.mark.parametrize("form", [tarfile.PAX_FORMAT, tarfile.GNU_FORMAT, tarfile.USTAR_FORMAT])
+def test_the_scan_takes_the_common_headers(form, mtime):
+    expected = ["a.jpg", "./d/a.json", "n" * 100]
+    data, names = tar_bytes(expected, format=form, mtime=mtime), []
+    scan(lambda size, offset: data[offset : offset + size], 0, len(data), 10, names, [], [])
+    assert names == expected
+
+
+@given(data=maybe_damaged(), stop=st.integers(0, 6), budget=st.sampled_from([0, 2500, 1 << 20]))
+def test_the_index_changes_nothing(tmp_path, data, stop, budget):
+    files = opened(written(tmp_path, data))
+    expected = events(files.load_from_tar()._process(files), plain)
+    members = files.load_from_tar()
+    with mock.patch.multiple(index, RUN_MEMBERS=2, MAX_BYTES=budget):
+        events(members.header(stop), plain)
+        assert events(members._process(files), plain) == expected
+        assert events(members._process(files), plain) == expected
+
+
+@pytest.fixture
+def read_run():
+    with mock.patch.object(index, "read_run", wraps=index.read_run) as spy:
+        yield spy
+
+
+def test_headers_are_read_only_when_needed_and_only_once(tmp_path, read_run):
+    members = opened(written(tmp_path, tar_bytes([f"{number}.txt" for number in range(640)]))).load_from_tar()
+    for _ in range(2):
+        assert sum(1 for _ in members.header(5)) == 5
+        assert read_run.call_count == 1
+    for _ in range(2):
+        assert len(list(members)) == 640
+        assert read_run.call_count == 11
+
+
+@pytest.mark.parametrize("settled", [True, False], ids=["time restored", "coarse clock"])
+def test_a_rewritten_shard_is_listed_again(tmp_path, settled, read_run):
+    members = opened([tmp_path / "s.tar"]).load_from_tar()
+    for name in ("old.txt", "new.txt"):
+        path = write_tar(tmp_path / "s.tar", [name])
+        if settled:
+            # Until the clock that stamps files has moved on.
+            first = os.stat(path).st_ctime_ns
+            while os.stat(path).st_ctime_ns == first:
+                settle(path)
+        read_run.reset_mock()
+        assert contents(members) == contents(members) == [(name, payload(name))]
+        assert read_run.call_count == (2 if settled else 4)
+
+
+def test_the_index_keeps_within_its_bound(tmp_path, monkeypatch):
+    monkeypatch.setattr(index, "MAX_BYTES", 40_000)
+    data = tar_bytes([(f"{number:060}.txt", b"") for number in range(400)])
+    members = opened(written(tmp_path, *[data] * 5)).load_from_tar()
+    tracemalloc.start()
+    assert sum(1 for _ in members) == 2000
+    full = tracemalloc.get_traced_memory()[0]
+    members._index = None
+    held = full - tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert 20_000 < held <= 40_000
+
+
+@settings(max_examples=100)
+@given(
+    datas=st.lists(maybe_damaged(), min_size=2, max_size=2),
+    order=st.lists(st.integers(0, 1), max_size=4),
+    way=st.sampled_from(["file", "download"]),
+    on_error=st.sampled_from(["raise", "warn"]),
+)
+def test_the_fused_loop_changes_nothing(tmp_path, datas, order, way, on_error):
+    paths = written(tmp_path, *datas)
+    files = opened([paths[number] for number in order], way)
+    apart, fused = files.load_from_tar(on_error=on_error), files.load_from_tar(on_error=on_error)
+
+    def read(sample):
+        return list(plain(sample).items())
+
+    expected = events(apart.webdataset()._process(apart._process(files)), read)
+    assert events(tar_samples(fused, fused.webdataset(), files), read) == expected
+    assert fused._skipped == apart._skipped
+
+
+def test_the_fused_loop_respects_a_subclass(tmp_path):
+    class Keys(WebDataset):
+        def _process(self, items):
+            return (sample["__key__"] for sample in super()._process(items))
+
+    files = opened([path := write_tar(tmp_path / "s.tar", ["a.jpg"])])
+    members = files.load_from_tar()
+    assert list(tar_samples(members, Keys(members), files)) == [f"{path}/a"]

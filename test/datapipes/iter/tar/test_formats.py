@@ -1,0 +1,237 @@
+"""Archives as people make them."""
+
+import gzip
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import threading
+
+import pytest
+from torch.utils.data.datapipes.utils.common import StreamWrapper
+
+from support.programs import python, run
+from support.shards import payload, tar_bytes, write_tar
+from support.tars import COMPRESSORS, WAYS, Download, contents, noise, opened
+from torchdata.datapipes.iter import IterableWrapper
+
+pytestmark = pytest.mark.filterwarnings("error")
+every_way = pytest.mark.parametrize("way", WAYS)
+NAMES = ["a.jpg", "a.json", "b.jpg"]
+EXPECTED = [(name, payload(name)) for name in NAMES]
+
+
+@pytest.fixture
+def gnu_tar(tmp_path):
+    """Archives the folder `tmp_path / "in"` with GNU tar and the given options."""
+    if not shutil.which("tar") or "GNU" not in run(["tar", "--version"]).stdout:
+        pytest.skip("GNU tar is not installed")
+    (tmp_path / "in").mkdir()
+
+    def make(*options):
+        run(["tar", "-cf", tmp_path / "made", "-C", tmp_path / "in", "--sort=name", *options, "."])
+        return tmp_path / "made"
+
+    return make
+
+
+def by_path(archive, way):
+    return {
+        os.path.relpath(path, archive): stream.read() for path, stream in list(opened([archive], way).load_from_tar())
+    }
+
+
+@every_way
+@pytest.mark.parametrize("options", ["-Hgnu", "-Holdgnu -b1", "-Hposix -b300", "-Hustar -b7", "-Hv7", "-Vlabel"])
+def test_formats_and_blocking_factors_of_gnu_tar(gnu_tar, tmp_path, options, way):
+    files = {"empty.txt": b"", "v1.0/猫 é.jpg": noise(512), "v1.0/b.seg.png": noise(70_000)}
+    if "v7" not in options:
+        files["d" * 90 + "/" + "n" * 90 + ".txt"] = b"split name"
+    if "v7" not in options and "ustar" not in options:
+        files["é" * 120 + ".txt"] = b"long name"
+    for name, data in files.items():
+        (tmp_path / "in" / name).parent.mkdir(exist_ok=True)
+        (tmp_path / "in" / name).write_bytes(data)
+    assert by_path(gnu_tar(*options.split()), way) == files
+
+
+@pytest.mark.parametrize("program", ["gzip", "bzip2", "xz", "lzma", "zstd", "pzstd"])
+def test_compression_programs_are_found_by_content(gnu_tar, tmp_path, program):
+    if not shutil.which(program):
+        pytest.skip(f"{program} is not installed")
+    if "zstd" in program:
+        pytest.importorskip("zstandard")
+    (tmp_path / "in/a.bin").write_bytes(noise(50_000))
+    archive = gnu_tar("-I", program)
+    assert by_path(archive, "file") == by_path(archive, "download") == {"a.bin": noise(50_000)}
+
+
+@every_way
+@pytest.mark.parametrize("options", ["-Hgnu", *(f"-Hposix --sparse-version={v}" for v in ("0.0", "0.1", "1.0"))])
+def test_sparse_members(gnu_tar, tmp_path, options, way):
+    with open(tmp_path / "in/holes.bin", "wb") as file:
+        for part in range(1, 31):
+            file.seek(part * 65_536)
+            file.write(noise(100, part))
+        file.truncate(3_000_000)
+    (tmp_path / "in/z.txt").write_bytes(b"after")
+    archive, whole = gnu_tar("--sparse", *options.split()), (tmp_path / "in/holes.bin").read_bytes()
+    if archive.stat().st_size > len(whole):
+        pytest.skip("this file system has no holes")
+    assert by_path(archive, way) == {"holes.bin": whole, "z.txt": b"after"}
+    (_, member), _ = opened([archive], way).load_from_tar()
+    member.seek(131_100)
+    assert member.read(200_000) == whole[131_100:331_100]
+
+
+@every_way
+def test_links_are_skipped_with_one_warning(gnu_tar, tmp_path, way):
+    (tmp_path / "in/a.txt").write_bytes(b"text")
+    os.link(tmp_path / "in/a.txt", tmp_path / "in/b.txt")
+    os.symlink("a.txt", tmp_path / "in/c.txt")
+    with pytest.warns(UserWarning, match=r"made.* holds links.*b\.txt.*a\.txt.*--hard-dereference") as caught:
+        assert by_path(gnu_tar(), way) == {"a.txt": b"text"}
+    assert len(caught) == 1
+    assert by_path(gnu_tar("--dereference", "--hard-dereference"), way) == dict.fromkeys(
+        ["a.txt", "b.txt", "c.txt"], b"text"
+    )
+
+
+@pytest.mark.parametrize("compression", COMPRESSORS)
+def test_one_archive_in_several_compressed_parts(compression):
+    data, compress = tar_bytes(NAMES), COMPRESSORS[compression]
+    parts = compress(data[:700]) + compress(b"") + compress(data[700:1536]) + compress(data[1536:])
+    assert contents(IterableWrapper([("s", Download(parts))], deepcopy=False).load_from_tar()) == EXPECTED
+
+
+@every_way
+@pytest.mark.parametrize("name", ["BZh9.txt", "]", "\x1f\udc8b.txt", "caf\udce9.txt"])
+def test_odd_first_names(tmp_path, name, way):
+    path = write_tar(tmp_path / "s.tar", [(name, b"data")], format=tarfile.GNU_FORMAT)
+    assert contents(opened([path], way).load_from_tar()) == [(name, b"data")]
+
+
+@every_way
+def test_no_name_leads_out_of_the_archive(tmp_path, way):
+    path = write_tar(tmp_path / "s.tar", ["./a.txt", "/etc/b.txt", "../../c.txt", "d//./e.txt"])
+    paths = [path for path, _ in opened([path], way).load_from_tar()]
+    assert paths == [f"{path}/{name}" for name in ("a.txt", "etc/b.txt", "c.txt", "d/e.txt")]
+
+
+@every_way
+def test_an_archive_without_members(tmp_path, way):
+    assert list(opened([write_tar(tmp_path / "s.tar", [])], way).load_from_tar()) == []
+
+
+@pytest.mark.parametrize("way", ["file", "download"])
+@pytest.mark.parametrize(("name", "mode"), [("s.tar", "w"), ("s.tar.gz", "w:gz"), ("s.gz", "w:gz"), ("s.bz2", "w:bz2")])
+def test_output_of_decompress(tmp_path, name, mode, way):
+    path = write_tar(tmp_path / name, NAMES, mode)
+    assert contents(opened([path], way).decompress().load_from_tar()) == EXPECTED
+
+
+@pytest.mark.parametrize("mode", ["r:gz", "r|gz"])
+@pytest.mark.parametrize("names", [NAMES, []])
+def test_an_open_tarfile(mode, names):
+    with tarfile.open(fileobj=io.BytesIO(tar_bytes(names, "w:gz")), mode=mode) as tar:
+        members = IterableWrapper([("s", StreamWrapper(tar))], deepcopy=False).load_from_tar()
+        assert contents(members) == [(name, payload(name)) for name in names]
+
+
+@every_way
+def test_nested_archives(tmp_path, way):
+    large = [("large.bin", noise(2_500_000))]
+    inner = [("one.tar", tar_bytes(NAMES)), ("two.tar", tar_bytes(large)), ("three.tgz", tar_bytes(NAMES, "w:gz"))]
+    path = write_tar(tmp_path / "outer.tar", inner)
+    members = opened([path], way).load_from_tar().load_from_tar()
+    assert next(iter(members))[0] == f"{path}/one.tar/a.jpg"
+    assert contents(members) == EXPECTED + large + EXPECTED
+
+
+def test_named_pipe(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    writer = threading.Thread(target=(tmp_path / "pipe").write_bytes, args=[tar_bytes(NAMES)], daemon=True)
+    writer.start()
+    assert contents(opened([tmp_path / "pipe"]).load_from_tar()) == EXPECTED
+    writer.join()
+
+
+def test_output_of_a_process(tmp_path):
+    path = write_tar(tmp_path / "s.tar.gz", NAMES, "w:gz")
+    with subprocess.Popen(["cat", path], stdout=subprocess.PIPE) as process:
+        assert contents(IterableWrapper([("-", process.stdout)], deepcopy=False).load_from_tar()) == EXPECTED
+
+
+def test_files_that_cannot_be_read_by_name_and_position(tmp_path):
+    class Unmasked(StreamWrapper):
+        def read(self, size):
+            return bytes(byte ^ 1 for byte in self.file_obj.read(size))
+
+    (tmp_path / "masked").write_bytes(bytes(byte ^ 1 for byte in tar_bytes(NAMES)))
+    (tmp_path / "appended").write_bytes(b"preamble" + tar_bytes(NAMES))
+    write_tar(tmp_path / "replaced", NAMES)
+    write_tar(tmp_path / "deleted", NAMES)
+    masked, appended, replaced, deleted = files = [
+        (tmp_path / name).open("rb") for name in ("masked", "appended", "replaced", "deleted")
+    ]
+    appended.read(8)
+    os.replace(write_tar(tmp_path / "other", ["other.txt"]), replaced.name)
+    os.remove(deleted.name)
+    streams = [("s", stream) for stream in (Unmasked(masked), appended, replaced, deleted)]
+    assert contents(IterableWrapper(streams, deepcopy=False).load_from_tar()) == EXPECTED * 4
+    assert all(file.closed for file in files)
+
+
+def test_without_pread(tmp_path, monkeypatch):
+    members = [*EXPECTED, ("large.bin", noise(1_500_000))]
+    path = write_tar(tmp_path / "s.tar", members)
+    monkeypatch.delattr(os, "pread")
+    assert contents(opened([path]).load_from_tar()) == members
+
+
+def test_mode_can_insist_on_a_compression(tmp_path):
+    files = opened([write_tar(tmp_path / "s.tgz", NAMES, "w:gz")])
+    for mode in ("r", "r:*", "r|*", "r:gz", "r|gz"):
+        assert contents(files.load_from_tar(mode)) == EXPECTED
+    for mode in ("r:", "r:xz"):
+        with pytest.raises(tarfile.ReadError, match=r"s\.tgz.*'gz'.*mode='r:\*'"):
+            list(files.load_from_tar(mode))
+
+
+def test_zstd_names_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "zstandard", None)
+    with pytest.raises(ModuleNotFoundError, match=r"s\.tar\.zst.*'zstd' extra"):
+        list(IterableWrapper([("s.tar.zst", io.BytesIO(b"\x28\xb5\x2f\xfd"))]).load_from_tar(on_error="warn"))
+
+
+def test_mistakes_name_their_remedy(tmp_path):
+    paths = IterableWrapper([write_tar(tmp_path / "s.tar", NAMES)])
+    for source in (paths, paths.open_files(), IterableWrapper([("s.tar", b"bytes")])):
+        with pytest.raises(TypeError, match=r"open_files\(mode='b'\)"):
+            list(source.load_from_tar(on_error="warn"))
+    with pytest.raises(ValueError, match=r"mode must be.*'w:gz'"):
+        paths.load_from_tar("w:gz")
+    with pytest.raises(ValueError, match=r"on_error must be.*'ignore'"):
+        paths.load_from_tar(on_error="ignore")
+    closed = io.BytesIO()
+    closed.close()
+    with pytest.raises(ValueError, match=r"s\.tar already closed"):
+        list(IterableWrapper([("s.tar", closed)], deepcopy=False).load_from_tar())
+
+
+def test_paths_and_samples_equal_those_of_torchdata_0_9(tmp_path, old_torchdata):
+    names = ["./a.jpg", "./a.seg.png", "README", "a.json", "v1.0/b.JPG", "v1.0/raw", "w\\c.d\\e.txt", "é" * 80 + ".x"]
+    write_tar(tmp_path / "s.1.tar", names)
+    (tmp_path / "s.2.tgz").write_bytes(gzip.compress(tar_bytes(names)))
+    script = """
+import json
+from torchdata.datapipes.iter import FileLister
+members = FileLister(".", "s.*").open_files("b").load_from_tar().map(lambda stream: stream.read().hex(), 1)
+print(json.dumps([list(members), list(members.webdataset())]))
+"""
+    old, new = (json.loads(python("-c", script, cwd=tmp_path, path=path).stdout) for path in ([old_torchdata], []))
+    assert len(new[1]) == 8
+    assert new == old
