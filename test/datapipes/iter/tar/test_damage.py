@@ -189,3 +189,11 @@ def test_a_sample_that_damage_cut_in_half_is_dropped(shards, between, count, way
 def test_by_default_a_sample_cut_in_half_gives_way_to_the_error(shards, way):
     log = events(opened(shards, way).load_from_tar().webdataset(), checked_key)
     assert [kind for kind, _ in log] == ["item"] * 4 + ["ReadError"]
+
+
+@every_way
+def test_the_last_sample_is_kept_when_the_cut_is_in_the_next_one(shards, way):
+    os.truncate(shards[1], 2 * STRIDE + 700)
+    with pytest.warns(UserWarning, match="The rest of it is skipped.$"):
+        samples = list(opened(shards[1:2], way).load_from_tar(on_error="warn").webdataset())
+    assert [checked_key(sample) for sample in samples] == ["001-00000"]

@@ -19,7 +19,7 @@ from torchdata.datapipes.iter.tar.member import _TarMember
 from torchdata.datapipes.iter.tar.names import folder_of
 from torchdata.datapipes.iter.tar.runs import Run, read_run, run_of
 from torchdata.datapipes.iter.tar.shard import _TarShard, local_shard
-from torchdata.datapipes.iter.tar.source import Archive, Source, unreadable
+from torchdata.datapipes.iter.tar.source import Archive, Source, in_member, unreadable
 from torchdata.datapipes.iter.tar.sparse import _TarSparseFile
 from torchdata.datapipes.iter.tar.spill import LazyContent, SpillFile, content_of
 
@@ -99,6 +99,17 @@ class ArchiveReader:
         packed = ForwardFile(archive) if isinstance(archive, ForwardArchive) else file
         return ForwardArchive(f"{path} (decompressed)", unpacker(found, packed, path)), None
 
+    def _content(self, archive: Archive, run: Run) -> Source:
+        name = run.stems[0] + run.extensions[0]
+        try:
+            content = content_of(archive, run.offsets[0], run.sizes[0], name, self._spill)
+            if self._eager and isinstance(content, LazyContent):
+                content.detach()
+        except tarfile.ReadError as error:
+            in_member(error, name)
+            raise
+        return content
+
     def batches(self, path: str, stream: Any) -> Generator[Batch, None, None]:
         """The members in `stream`, which is closed as soon as nothing needs it."""
         folder, path = folder_of(path), shown(path)
@@ -114,13 +125,9 @@ class ArchiveReader:
                     yield _batch(folder, run, archive, run.offsets)
                 return
             for run in _with_members(path, _forward_runs(archive, opened)):
-                name = run.stems[0] + run.extensions[0]
-                content: Any = content_of(archive, run.offsets[0], run.sizes[0], name, self._spill)
-                if isinstance(content, LazyContent):
-                    if self._eager:
-                        content.detach()
-                    else:
-                        lazy = weakref.ref(content)
+                content: Any = self._content(archive, run)
+                if isinstance(content, LazyContent) and not self._eager:
+                    lazy = weakref.ref(content)
                 batch, content = _batch(folder, run, content, [0]), None
                 yield batch
                 # From here on only the consumer can hold the member.

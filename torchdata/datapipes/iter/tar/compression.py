@@ -9,6 +9,7 @@ from typing import Any
 from torchdata.datapipes._optional import require
 from torchdata.datapipes.iter.archives.compression import unpack_bz2, unpack_xz
 from torchdata.datapipes.iter.archives.member import Chunks
+from torchdata.datapipes.iter.archives.streams import CHUNK_BYTES
 
 # By the names that `tarfile` gives them in a mode.
 _SIGNATURES = {
@@ -36,7 +37,8 @@ def compression_of(block: bytes) -> str:
 
 def _unpack_zstd(source: Any, zstandard: Any) -> Chunks:
     # zstandard's own stream reader takes a frame that is cut short for a whole one.
-    decompressor, frame, rest = zstandard.ZstdDecompressor(), None, b""
+    decompressor, rest = zstandard.ZstdDecompressor(), b""
+    frame: Any = None
     while data := rest or source.read(_ZSTD_READ_BYTES):
         frame, rest = frame or decompressor.decompressobj(), b""
         if chunk := frame.decompress(data):
@@ -50,8 +52,9 @@ def _unpack_zstd(source: Any, zstandard: Any) -> Chunks:
 def unpacker(compression: str, source: Any, path: str) -> Callable[[int], bytes]:
     """A function that gives the next decompressed bytes of `source`, for a `ForwardArchive`."""
     if compression == "gz":
-        # Unlike `read`, it gives up the sound bytes before any damage.
-        return gzip.GzipFile(fileobj=source, mode="rb").read1
+        file = gzip.GzipFile(fileobj=source, mode="rb")
+        # Unlike `read`, this hands over the sound bytes before a cut.
+        return lambda size: file.read1(CHUNK_BYTES)
     if compression == "zst":
         chunks = _unpack_zstd(source, require("zstandard", extra="zstd", needed_by=f"load_from_tar, for {path},"))
     else:

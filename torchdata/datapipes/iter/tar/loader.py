@@ -16,7 +16,7 @@ from torchdata.datapipes.iter.archives.streams import type_names
 from torchdata.datapipes.iter.tar.archive import ArchiveReader, Batch
 from torchdata.datapipes.iter.tar.compression import COMPRESSIONS
 from torchdata.datapipes.iter.tar.index import Index
-from torchdata.datapipes.iter.tar.names import Visit, folder_of, traced
+from torchdata.datapipes.iter.tar.names import Visit, folder_of, split_names, traced
 
 
 def _compression_in(mode: str) -> str | None:
@@ -81,10 +81,11 @@ class TarArchiveLoader(Stage[tuple[str, StreamWrapper]]):
                     f"load_from_tar takes (path, binary stream) tuples, but got {type_names(item)}. "
                     "Open files with open_files(mode='b')."
                 )
-            folder, last_stem = folder_of(item[0]), None
+            path = os.fspath(item[0])
+            folder, last_stem = folder_of(path), None
             visit = Visit() if tolerant or folder == previous else None
             previous = folder
-            with closing(reader.batches(*item)) as batches:
+            with closing(reader.batches(path, item[1])) as batches:
                 try:
                     for batch in batches:
                         if tolerant:
@@ -99,7 +100,9 @@ class TarArchiveLoader(Stage[tuple[str, StreamWrapper]]):
     def _skip(self, error: Exception, visit: Any, folder: str, last: str | None) -> None:
         self._skipped += 1
         message = f"{error} The rest of it is skipped."
-        if last:
+        (stem,), (extension,) = split_names([getattr(error, "member_name", "")])
+        next_sample_began = extension and stem != last
+        if last and not next_sample_began:
             visit.cut_key = (folder + last).replace("\\", "/")
             message += f" The last sample before the damage, {last!r}, may lack members."
         warnings.warn(message, stacklevel=1)

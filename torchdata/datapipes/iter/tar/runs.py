@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torchdata.datapipes.iter.tar.headers import Header, check_end, extents_of, is_end, read_header
 from torchdata.datapipes.iter.tar.names import split_names
 from torchdata.datapipes.iter.tar.scan import scan
-from torchdata.datapipes.iter.tar.source import Archive, cut_short
+from torchdata.datapipes.iter.tar.source import Archive, cut_short, in_member
 
 
 class Run(NamedTuple):
@@ -42,7 +42,7 @@ def run_of(archive: Archive, header: Header) -> Run:
     extents = extents_of(info)
     stored = info.size if extents is None else sum(length for _, length in extents)
     if info.offset_data + stored > archive.size:
-        raise cut_short(archive, info.offset_data, f"the member {info.name!r}")
+        raise in_member(cut_short(archive, info.offset_data, f"the member {info.name!r}"), info.name)
     sparse = None if extents is None else (info.size, extents)
     return Run(end, defaults, *split_names([info.name]), [info.offset_data], [stored], sparse)
 

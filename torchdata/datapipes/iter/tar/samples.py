@@ -38,7 +38,7 @@ class WebDataset(Stage[dict[str, Any]]):
 
     The extension starts at the first dot of the file's name. Files without one are ignored, and so are hidden files,
     such as the `._cat.jpg` that macOS adds. A path that comes twice starts another sample, with a warning. After
-    `load_from_tar(on_error="warn")`, the last sample before any damage is dropped, since it may lack members.
+    `load_from_tar(on_error="warn")`, a sample that damage may have cut is dropped.
     """
 
     def __init__(self, source_datapipe: Iterable[tuple[str, Any]]) -> None:

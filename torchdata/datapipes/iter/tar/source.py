@@ -31,6 +31,12 @@ def cut_short(archive: Archive, offset: int, inside: str) -> tarfile.ReadError:
     return unreadable(archive.path, offset, reason)
 
 
+def in_member(error: tarfile.ReadError, name: str) -> tarfile.ReadError:
+    """Note on `error` that it lies in this member's data, which shows whether the sample before it is whole."""
+    error.member_name = name  # type: ignore[attr-defined]
+    return error
+
+
 def read_whole(archive: Archive, size: int, offset: int, inside: str) -> bytes:
     """Exactly `size` bytes, which are what `inside` says."""
     data = archive.pread(size, offset)
