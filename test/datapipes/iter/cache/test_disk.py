@@ -7,15 +7,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from support.http_server import Resource, http_server
 from torchdata.datapipes.iter import EndOnDiskCacheHolder, IterableWrapper
 from torchdata.datapipes.utils.traverse import traverse_dps
-
-pytestmark = pytest.mark.usefixtures("in_empty_folder")
-
-
-@pytest.fixture
-def in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def files():
@@ -56,9 +50,13 @@ def test_order_is_the_same_whatever_is_cached():
 
 def test_cycle_above_and_below():
     calls = []
-    pipe = downloads(["a", "b", "a", "b"], lambda name: calls.append(name) or fetch(name))
-    assert list(pipe.concat(pipe)) == ["c/a", "c/b"] * 4
+    pipe = downloads(IterableWrapper(["a", "b"]).cycle(2), lambda name: calls.append(name) or fetch(name))
+    assert list(pipe.cycle(2)) == ["c/a", "c/b"] * 4
     assert calls == ["a", "b"]
+
+
+def test_an_endless_input():
+    assert list(downloads(IterableWrapper(["a", "b"]).cycle()).header(5)) == ["c/a", "c/b", "c/a", "c/b", "c/a"]
 
 
 def test_a_peek_leaves_a_whole_entry_and_no_lock():
@@ -213,3 +211,25 @@ def test_misuse():
         list(pipe)
     with pytest.raises(TypeError, match=r"needs \(name, data\) pairs"):
         list(IterableWrapper(["ab"]).on_disk_cache().end_caching())
+
+
+@pytest.mark.parametrize("first", ["key", "other"])
+def test_an_entry_with_a_skipped_download_is_tried_again(request, first):
+    server = http_server(request)
+    urls = [server.add(f"/{first}", Resource(b"1")), f"{server.url}/late"]
+    pipe = IterableWrapper(["key"]).on_disk_cache().map(lambda _: urls).unbatch().read_from_http(skip_on_error=True)
+    pipe = pipe.end_caching(filepath_fn=os.path.basename)
+    with pytest.warns(UserWarning, match="404"):
+        assert list(pipe) == [first]
+    server.add("/late", Resource(b"2"))
+    assert list(pipe) == list(pipe) == [first, "late"]
+    assert len(server.requests) == 4
+
+
+def test_a_dropped_download_is_not_cached(request):
+    url = http_server(request).add("/a", Resource(b"0123456789", ranges=False, drops=[4]))
+    pipe = IterableWrapper([url]).on_disk_cache(os.path.basename).read_from_http().end_caching(same_filepath_fn=True)
+    with pytest.raises(ConnectionError):
+        list(pipe)
+    assert files() == []
+    assert [Path(path).read_bytes() for path in pipe] == [b"0123456789"]

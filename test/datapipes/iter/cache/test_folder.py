@@ -12,11 +12,6 @@ from torchdata.datapipes.iter import IterableWrapper
 PROMISE = ".promise.0f8fad5b-d9cb-469f-a165-70867728950e"
 
 
-@pytest.fixture(autouse=True)
-def in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def lay_out(layout):
     for name, content in layout.items():
         Path(name).parent.mkdir(exist_ok=True)

@@ -17,11 +17,6 @@ from torchdata.datapipes.iter import IterableWrapper
 FORK = multiprocessing.get_context("fork")
 
 
-@pytest.fixture(autouse=True)
-def in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def cached(names, fn, timeout=60):
     return (
         IterableWrapper(names).on_disk_cache("c/{}".format).map(fn).end_caching(same_filepath_fn=True, timeout=timeout)

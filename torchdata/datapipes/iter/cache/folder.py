@@ -105,7 +105,7 @@ class Filling:
             self._write(self._key + _LIST, map(_line, [*files, self._key + ".incomplete"]), "wb")
         # The file at the key goes last, after the list, because alone it passes for the whole entry.
         for path in sorted(self._drafts, key=lambda path: os.path.abspath(path) == key):
-            self._drafts.pop(path).publish()
+            self._drafts[path].publish()
         if complete and files:
             _remove([*self._promises, self._key + _LIST] if files == [self._key] else self._promises)
         return files

@@ -1,9 +1,19 @@
 """Keeps credentials out of errors and warnings."""
 
 import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from types import TracebackType
+from typing import Any
+from urllib.parse import quote, quote_plus, unquote
 
-# Up to the last "@" of the authority. A password with a bare "/" in it is covered by the second form.
-_USERINFO = re.compile(r"(?<=://)(?:[^/]*@|[^/:@]*:(?!\d+/)[^@]*@)")
+# Up to the last "@" of the authority. The second form covers a password with a bare "/", "?" or "#" in it.
+_USERINFO = re.compile(r"(?<=://)(?:[^/?#]*@|[^/?#:@\[]*:(?!\d+\b|:\w+://)[^@]*@(?:[^/?#]*@)?)")
+# Libraries also quote bare paths, and URLs that a server redirected to.
+_QUERY = re.compile(r"\?[^\s'\"=]*=[^\s'\"]*")
+_SECRET_OPTION = re.compile(r"(?i)auth|cookie|cred|header|key|param|pass|prox|secret|sig|token|connection_string")
+# Shorter values would match ordinary words.
+_SHORTEST_SECRET = 4
 
 
 def public_name(name: object) -> str:
@@ -12,3 +22,107 @@ def public_name(name: object) -> str:
     if "://" not in text:
         return text
     return re.sub(r"(?s)[?#].*", "?...", _USERINFO.sub("", text))
+
+
+class Redaction:
+    """A context whose errors lose the credentials in a URL and in a client's options.
+
+    An error that shows none passes unchanged. Any other is replaced by one of its type with no cause and no attributes.
+    """
+
+    def __init__(self, url: object = "", *options: Mapping[str, Any]) -> None:
+        found = [*_url_secrets(str(url)), *_option_secrets(options, secret=False)]
+        spellings = {
+            spelling
+            for text in found
+            for spelling in (text, unquote(text), quote(text, safe=""), quote_plus(text), repr(text)[1:-1])
+            if len(spelling) >= _SHORTEST_SECRET
+        }
+        self.secrets = sorted(spellings, key=len, reverse=True)
+
+    def scrub(self, text: str) -> str:
+        text = _QUERY.sub("?...", _USERINFO.sub("", text))
+        for secret in self.secrets:
+            text = text.replace(secret, "...")
+        return text
+
+    def replacement(self, error: Exception) -> Exception | None:
+        texts = [text for link in causes(error) for text in (str(link), repr(link))]
+        if all(self.scrub(text) == text for text in texts):
+            return None
+        return error_like(error, self.scrub(str(error)))
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if not isinstance(error, Exception) or (clean := self.replacement(error)) is None:
+            return
+        try:
+            raise clean.with_traceback(traceback) from None
+        finally:
+            # `from None` only hides the first error from the default traceback.
+            clean.__context__ = None
+
+
+class RedactedFile:
+    """A library's open file, whose errors go through a `Redaction`."""
+
+    def __init__(self, file: Any, redaction: Redaction) -> None:
+        self._file = file
+        self._redaction = redaction
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(object.__getattribute__(self, "_file"), name)
+        if not callable(value):
+            return value
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with self._redaction:
+                return value(*args, **kwargs)
+
+        return call
+
+    def __iter__(self) -> "RedactedFile":
+        return self
+
+    def __next__(self) -> Any:
+        with self._redaction:
+            return next(self._file)
+
+
+def causes(error: BaseException) -> list[BaseException]:
+    """`error` and the errors behind it, outermost first."""
+    chain = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) is not None and cause not in chain:
+        chain.append(cause)
+    return chain
+
+
+def error_like(error: Exception, message: str) -> Exception:
+    """A new error that says `message`, of the nearest of `error`'s classes that can be made so."""
+    for cls in type(error).__mro__:
+        with suppress(Exception):
+            if issubclass(cls, Exception) and message in str(made := cls(message)):
+                return made
+    return RuntimeError(message)
+
+
+def _url_secrets(url: str) -> Iterator[str]:
+    if "://" in url:
+        for userinfo in _USERINFO.findall(url):
+            yield from (userinfo[:-1], userinfo[:-1].partition(":")[2])
+        yield url.partition("?")[2]
+
+
+def _option_secrets(value: Any, *, secret: bool) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for name, inner in value.items():
+            yield from _option_secrets(inner, secret=secret or _SECRET_OPTION.search(str(name)) is not None)
+    elif isinstance(value, (list, tuple)):
+        for inner in value:
+            yield from _option_secrets(inner, secret=secret)
+    elif isinstance(value, (str, bytes)):
+        text = value if isinstance(value, str) else value.decode("latin-1")
+        # A message may quote the token of "Bearer TOKEN" alone.
+        yield from [text, *text.split()[-1:]] if secret else _url_secrets(text)

@@ -3,13 +3,15 @@
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from torchdata.datapipes.iter.storage.redaction import public_name
 
-CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 20
+_GATHERED_IN_MEMORY_BYTES = 32 << 20
 
 
 def write_mode(mode: str) -> str:
@@ -39,7 +41,7 @@ def checked_path(path: Any, stage: object) -> Any:
 def chunks_of(data: Any) -> Iterator[Any]:
     """The pieces of a string, a buffer, a stream, or an iterable of strings or buffers."""
     if hasattr(data, "read"):
-        while chunk := data.read(CHUNK_BYTES):
+        while chunk := data.read(_CHUNK_BYTES):
             yield chunk
     elif isinstance(data, Iterable) and not isinstance(data, str) and not _is_buffer(data):
         yield from data
@@ -111,3 +113,14 @@ def replacing(final: str | os.PathLike[str]) -> Iterator[str]:
     except BaseException:
         draft.discard()
         raise
+
+
+@contextmanager
+def gathered(data: Any, mode: str, path: Any) -> Iterator[IO[Any]]:
+    """All of `data`, read and checked, for a store on which opening a file already replaces it."""
+    text: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogatepass", "newline": ""}
+    options = {"mode": "w+b"} if "b" in mode else {"mode": "w+", **text}
+    with tempfile.SpooledTemporaryFile(_GATHERED_IN_MEMORY_BYTES, **options) as copy:
+        write_data(copy, data, mode, path)
+        copy.seek(0)
+        yield copy

@@ -1,0 +1,86 @@
+import io
+import random
+
+import pytest
+from torch.utils.data import DataLoader
+
+from support.errors import all_text_of
+from support.http_server import Resource
+from support.stores import point_boto_at, s3_bucket
+from torchdata.datapipes.iter import IterableWrapper
+
+
+def load(url, **options):
+    ((_, stream),) = IterableWrapper([url]).load_files_by_s3(**options)
+    return stream
+
+
+def test_a_listing_of_more_than_a_thousand_keys(request):
+    keys = [f"train/{index:04}.tar" for index in range(1100)]
+    s3_bucket(request, dict.fromkeys([*keys, "train/", "train/notes.txt", "test/0.tar"], b""))
+    roots = IterableWrapper(["s3://bucket/train/", "s3://bucket/nothing", "s3://bucket/test"])
+    expected = [f"s3://bucket/{key}" for key in [*keys, "train/notes.txt", "test/0.tar"]]
+    assert list(roots.list_files_by_s3()) == expected
+    assert list(roots.list_files_by_s3(masks=["*.txt", "0000*"])) == [expected[0], expected[-2]]
+
+
+def test_odd_keys_and_empty_objects(request):
+    objects = {"a b+c%20?d#e": b"1", "empty": b"", "größe": b"2"}
+    s3_bucket(request, objects)
+    pipe = IterableWrapper(["s3://bucket"]).list_files_by_s3().load_files_by_s3()
+    assert {url.removeprefix("s3://bucket/"): stream.read() for url, stream in pipe} == objects
+
+
+@pytest.mark.parametrize("multi_part", [True, False])
+def test_a_large_object_goes_to_a_file_that_can_seek(request, monkeypatch, multi_part):
+    monkeypatch.setattr("torchdata.datapipes.iter.storage.s3._MULTI_PART_BYTES", 1 << 20)
+    data = random.Random(0).randbytes(9 << 20)
+    s3_bucket(request, {"big": data})
+    stream = load("s3://bucket/big", buffer_size=1 << 20, multi_part_download=multi_part)
+    assert not isinstance(stream.file_obj, io.BytesIO)
+    assert stream.read() == data
+    assert stream.seek(5) == 5 and stream.read(3) == data[5:8]
+
+
+def test_missing_things_are_named(request):
+    s3_bucket(request, {})
+    with pytest.raises(FileNotFoundError, match="s3://bucket/gone: NoSuchKey"):
+        load("s3://bucket/gone")
+    with pytest.raises(FileNotFoundError, match="s3://gone: NoSuchBucket"):
+        list(IterableWrapper(["s3://gone"]).list_files_by_s3())
+
+
+def test_a_drop_is_resumed_unless_the_object_changed(request, server):
+    point_boto_at(request, server.url)
+    server.add("/bucket/same", Resource(b"0123456789", drops=[4]))
+    server.add("/bucket/changed", Resource(b"0123456789", drops=[4], next_body=b"9876543210"))
+    assert load("s3://bucket/same").read() == b"0123456789"
+    with pytest.raises(ConnectionError, match=r"s3://bucket/changed.*has changed"):
+        load("s3://bucket/changed")
+
+
+def test_a_refusal_does_not_quote_the_key(request, server):
+    point_boto_at(request, server.url)
+    reply = b"<Error><Code>InvalidAccessKeyId</Code><Message>No dummy-key-id</Message></Error>"
+    server.add("/bucket/a", Resource(reply, status=403))
+    with pytest.raises(PermissionError, match="s3://bucket/a: InvalidAccessKeyId") as caught:
+        load("s3://bucket/a")
+    assert "dummy" not in all_text_of(caught.value)
+
+
+def test_region_timeout_and_the_endpoint_variable_of_0_9_0(request, server, monkeypatch):
+    point_boto_at(request, server.url)
+    monkeypatch.setenv("S3_ENDPOINT_URL", f"{server.url}/old")
+    server.add("/old/bucket/a", lambda _: server.stopping.wait() and None)
+    with pytest.raises(OSError, match="s3://bucket/a: timed out"):
+        load("s3://bucket/a", request_timeout_ms=200, region="eu-west-1")
+    assert "/eu-west-1/" in server.request_headers[0]["Authorization"]
+
+
+def test_forked_workers_make_their_own_connections(request, server):
+    point_boto_at(request, server.url)
+    server.add("/bucket/a", Resource(b"data"))
+    pipe = IterableWrapper(["s3://bucket/a"]).load_files_by_s3().map(lambda pair: pair[1].read())
+    assert list(pipe) == [b"data"]
+    assert list(DataLoader(pipe, batch_size=None, num_workers=2, multiprocessing_context="fork")) == [b"data"] * 2
+    assert len(server.clients) == 3

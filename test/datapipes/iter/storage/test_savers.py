@@ -1,0 +1,137 @@
+import gzip
+import io
+import os
+import stat
+from pathlib import Path
+from typing import ClassVar
+
+import fsspec
+import numpy
+import pytest
+from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
+
+from torchdata.datapipes.iter import IterableWrapper
+
+
+class Upload(AbstractBufferedFile):
+    """Like an object store's: `close` completes the object from the parts sent."""
+
+    def _initiate_upload(self):
+        self.parts = []
+
+    def _upload_chunk(self, final=False):
+        part = self.buffer.getvalue()
+        if part.startswith(b"refused"):
+            self.buffer = io.BytesIO()
+            raise OSError("refused")
+        self.parts.append(part)
+        if final:
+            self.fs.objects[self.path] = b"".join(self.parts)
+
+
+class ObjectStore(AbstractFileSystem):
+    protocol = "objects"
+    objects: ClassVar = {}
+
+    def _open(self, path, mode, **options):
+        return io.BytesIO(self.objects[path]) if "r" in mode else Upload(self, path, mode, block_size=4)
+
+
+fsspec.register_implementation("objects", ObjectStore, clobber=True)
+
+
+@pytest.fixture(params=["save_to_disk", "save_by_fsspec", "save_by_iopath"])
+def form(request):
+    if request.param == "save_by_iopath":
+        pytest.importorskip("iopath")
+    return request.param
+
+
+def save(form, path, data, mode="wb", **options):
+    return list(getattr(IterableWrapper([(path, data)], deepcopy=False), form)(mode, **options))
+
+
+def failing():
+    yield b"half"
+    raise OSError("source failed")
+
+
+@pytest.mark.parametrize("path", ["bare", "new/folder/a", Path("object"), "x" * 255])
+def test_kinds_of_path(form, path):
+    assert save(form, path, "text", "w") == [path]
+    assert Path(path).read_text() == "text"
+
+
+def test_kinds_of_data(form):
+    for index, data in enumerate([bytearray(b"ab"), io.BytesIO(b"ab"), numpy.array([97, 98], "u1"), [b"a", b"b"]]):
+        save(form, str(index), data)
+        assert Path(str(index)).read_bytes() == b"ab"
+
+
+def test_a_file_has_no_name_until_it_is_whole(form):
+    def pieces():
+        yield b"half"
+        assert not os.path.exists("a")
+
+    save(form, "a", pieces())
+    with pytest.raises(OSError, match="source failed"):
+        save(form, "b", failing())
+    with pytest.raises(TypeError, match=r"str data to c in mode 'wb'"):
+        save(form, "c", "text")
+    assert os.listdir() == ["a"]
+
+
+@pytest.mark.parametrize("url", ["local", "memory://kept/a", "objects://a"])
+def test_a_failed_save_keeps_the_earlier_file(url):
+    save("save_by_fsspec", url, b"old")
+    with pytest.raises(OSError, match="source failed"):
+        save("save_by_fsspec", url, failing())
+    with fsspec.open(url) as file:
+        assert file.read() == b"old"
+    assert not fsspec.filesystem("memory").glob("/kept/.*")
+
+
+@pytest.mark.parametrize(("data", "mode"), [(b"refused", "wb"), ("refused" * 9000, "w")], ids=["bytes", "text"])
+def test_a_failed_upload_is_not_completed(data, mode):
+    with pytest.raises(OSError, match="refused"):
+        save("save_by_fsspec", "objects://b", data, mode)
+    assert "b" not in ObjectStore.objects
+
+
+def test_replacing_keeps_links_and_permissions():
+    Path("real").write_bytes(b"old")
+    os.chmod("real", 0o600)
+    os.symlink("real", "link")
+    save("save_to_disk", "link", b"new", "b")
+    assert Path("link").is_symlink() and Path("real").read_bytes() == b"new"
+    assert stat.S_IMODE(os.stat("real").st_mode) == 0o600
+
+
+def test_a_named_pipe_is_written_in_place():
+    os.mkfifo("fifo")
+    with open(os.open("fifo", os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        save("save_to_disk", "fifo", b"data")
+        assert reader.read() == b"data"
+
+
+def test_fsspec_options_for_open_and_appending():
+    save("save_by_fsspec", "a.gz", "ö", "w", kwargs_for_open={"compression": "infer", "encoding": "latin-1"})
+    assert gzip.decompress(Path("a.gz").read_bytes()) == b"\xf6"
+    for line in ("1\r\n", "2"):
+        save("save_by_fsspec", "log", line, "a")
+    assert Path("log").read_bytes() == b"1\r\n2"
+
+
+def test_iopath_leaves_an_existing_file_alone():
+    pytest.importorskip("iopath")
+    Path("a").write_bytes(b"old")
+    assert save("save_by_iopath", "a", b"new") == ["a"]
+    assert Path("a").read_bytes() == b"old"
+
+
+def test_bad_arguments(form):
+    with pytest.raises(ValueError, match="`mode` must be"):
+        save(form, "a", b"", "rb")
+    os.mkdir("folder")
+    with pytest.raises(IsADirectoryError, match="folder"):
+        save(form, "folder", b"")

@@ -1,0 +1,74 @@
+"""Stand-ins on loopback for S3, AIStore and the Hugging Face Hub. Each lasts as long as pytest's `request`."""
+
+import json
+import os
+
+import pytest
+
+from support.http_server import Resource, http_server, kept, serving
+
+
+def point_boto_at(request, endpoint):
+    pytest.importorskip("boto3")
+    monkeypatch = request.getfixturevalue("monkeypatch")
+    for name in [name for name in os.environ if name.startswith(("AWS_", "S3_"))]:
+        monkeypatch.delenv(name)
+    settings = {
+        "AWS_ACCESS_KEY_ID": "dummy-key-id",
+        "AWS_SECRET_ACCESS_KEY": "dummy-secret",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_ENDPOINT_URL": endpoint,
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "AWS_MAX_ATTEMPTS": "1",
+        "no_proxy": "127.0.0.1",
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+
+
+def s3_bucket(request, objects):
+    """Serve `objects` from moto as s3://bucket."""
+    moto = pytest.importorskip("moto.moto_server.werkzeug_app")
+    from moto.core import DEFAULT_ACCOUNT_ID
+    from moto.s3.models import s3_backends
+    from werkzeug.serving import make_server
+
+    server = kept(request, serving(make_server("127.0.0.1", 0, moto.create_backend_app("s3"), threaded=True)))
+    point_boto_at(request, f"http://127.0.0.1:{server.server_port}")
+    backend = s3_backends[DEFAULT_ACCOUNT_ID]["aws"]
+    request.addfinalizer(backend.reset)
+    backend.create_bucket("bucket", "us-east-1")
+    for key, content in objects.items():
+        backend.put_object("bucket", key, content)
+
+
+def ais_cluster(request, objects):
+    """A server with `objects` as ais://bucket. It lists two names a page, and its second page is empty."""
+    pytest.importorskip("aistore.sdk")
+    from msgspec import msgpack
+
+    def listing(handler):
+        asked = json.loads(handler.content)["value"]
+        names = sorted(name for name in objects if name.startswith(asked["prefix"]))
+        pages = [names[:2], [], *(names[start : start + 2] for start in range(2, len(names), 2))]
+        index = int(asked["continuation_token"] or 0)
+        token = str(index + 1) if index + 1 < len(pages) else ""
+        page = {"UUID": "job", "ContinuationToken": token, "Flags": 0, "Entries": [{"n": n} for n in pages[index]]}
+        return Resource(msgpack.encode(page), headers={"Content-Type": "application/msgpack"})
+
+    server = http_server(request)
+    server.add("/v1/buckets/bucket", listing)
+    for name, content in objects.items():
+        server.add(f"/v1/objects/bucket/{name}", Resource(content))
+    return server
+
+
+def offline_datasets(request):
+    """Keep `datasets` off the network and out of the home folder."""
+    datasets = pytest.importorskip("datasets")
+    monkeypatch = request.getfixturevalue("monkeypatch")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", request.getfixturevalue("tmp_path") / "datasets")

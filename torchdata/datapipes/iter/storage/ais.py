@@ -1,0 +1,86 @@
+"""Lists and reads objects on an AIStore cluster, with its SDK."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any, TypeVar
+
+from torch.utils.data import IterDataPipe, functional_datapipe
+from torch.utils.data.datapipes.utils.common import StreamWrapper
+
+from torchdata.datapipes._base import declared_length
+from torchdata.datapipes._optional import require
+from torchdata.datapipes.iter.storage.clients import ClientStage, split_object_url
+from torchdata.datapipes.iter.storage.http_client import resumable_body
+from torchdata.datapipes.iter.storage.redaction import Redaction
+
+T_co = TypeVar("T_co", covariant=True)
+
+_PROVIDERS = ("ais", "aws", "s3", "gcp", "gs", "azure", "oci")
+
+
+class _AISStage(ClientStage[T_co]):
+    def __init__(self, source_datapipe: IterDataPipe, url: str, length: int = -1) -> None:
+        self._sdk()
+        self.source_datapipe = source_datapipe
+        self._url = url
+        self.length = length
+
+    def _sdk(self) -> Any:
+        return require("aistore.sdk", extra="ais", needed_by=type(self).__name__)
+
+    def _connect(self) -> Any:
+        return self._sdk().Client(self._url)
+
+
+@functional_datapipe("list_files_by_ais")
+class AISFileLister(_AISStage[str]):
+    """Yield the URL of every object whose own starts with an input, such as "ais://bucket/folder/".
+
+    >>> shards = IterableWrapper(["ais://bucket/train/"]).list_files_by_ais("http://127.0.0.1:8080", length=8)
+    >>> len(shards)
+    8
+
+    `url` is the cluster's endpoint. The scheme of an input names the bucket's provider: "ais", "aws", "gcp", "azure" or
+    "oci". `length` is only what `len` answers.
+    """
+
+    def _process(self, items: Iterable[Any]) -> Iterator[str]:
+        for root in items:
+            provider, name, prefix = split_object_url(root, _PROVIDERS, self, needs_key=False)
+            position: dict[str, str] = {}
+            # The SDK's own iterator fails on an empty page that is not the last.
+            while position.get("continuation_token") != "":
+                with Redaction(self._url):
+                    page = self._client().bucket(name, provider).list_objects(prefix=prefix, **position)
+                position = {"uuid": page.uuid, "continuation_token": page.continuation_token}
+                yield from (f"{provider}://{name}/{entry.name}" for entry in page.entries)
+
+    def __len__(self) -> int:
+        return declared_length(self, self.length)
+
+
+@functional_datapipe("load_files_by_ais")
+class AISFileLoader(_AISStage[tuple[str, StreamWrapper]]):
+    """Yield `(url, stream)` for each "ais://bucket/object", from the cluster whose endpoint is `url`.
+
+    >>> list(IterableWrapper(["ais://bucket"]).load_files_by_ais("http://127.0.0.1:8080"))
+    Traceback (most recent call last):
+    ValueError: AISFileLoader needs URLs of the form ais://BUCKET/KEY, but got 'ais://bucket'...
+
+    The stream cannot seek. A dropped download is resumed.
+    """
+
+    def _process(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
+        for url in items:
+            provider, bucket, key = split_object_url(url, _PROVIDERS, self, needs_key=True)
+            with Redaction(self._url):
+                get = partial(_get, self._client().bucket(bucket, provider).object(key))
+                body = resumable_body(url, get({}), get)
+            yield url, StreamWrapper(body)
+
+    def __len__(self) -> int:
+        return len(self.source_datapipe)  # type: ignore[arg-type]
+
+
+def _get(ais_object: Any, headers: dict[str, str]) -> Any:
+    return ais_object.get_reader(byte_range=headers.get("Range")).raw()

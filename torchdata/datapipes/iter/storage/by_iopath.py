@@ -1,0 +1,150 @@
+"""Lists, opens and saves files through an iopath `PathManager`."""
+
+import importlib.util
+import os
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, TypeVar
+
+from torch.utils.data import IterDataPipe, functional_datapipe
+from torch.utils.data.datapipes.utils.common import StreamWrapper
+
+from torchdata.datapipes._optional import require
+from torchdata.datapipes.iter.storage.clients import ClientStage
+from torchdata.datapipes.iter.storage.listing import Masks, matches, roots_pipe
+from torchdata.datapipes.iter.storage.opening import opened
+from torchdata.datapipes.iter.storage.redaction import Redaction
+from torchdata.datapipes.iter.storage.writing import destination, gathered, replacing, write_data, write_mode
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class _IoPathStage(ClientStage[T_co]):
+    def __init__(self, pathmgr: Any, handler: Any) -> None:
+        self._module("file_io")
+        self._given_manager = pathmgr
+        self._handlers: list[Any] = []
+        if handler is not None:
+            self.register_handler(handler, allow_override=True)
+
+    @property
+    def pathmgr(self) -> Any:
+        return self._client()
+
+    def register_handler(self, handler: Any, allow_override: bool = False) -> None:
+        """Let the iopath `PathHandler` serve the paths that start with its prefixes."""
+        self.pathmgr.register_handler(handler, allow_override=allow_override)
+        self._handlers.append(handler)
+
+    def _module(self, name: str) -> Any:
+        return require(f"iopath.common.{name}", extra="iopath", needed_by=type(self).__name__)
+
+    def _connect(self) -> Any:
+        if self._given_manager is not None:
+            return self._given_manager
+        file_io = self._module("file_io")
+        handlers = [file_io.HTTPURLHandler(), file_io.OneDrivePathHandler()]
+        if importlib.util.find_spec("boto3") is not None:
+            # Its default is a profile named "saml", which few people have.
+            handlers.append(self._module("s3").S3PathHandler(profile=None))
+        manager = file_io.PathManager()
+        for handler in handlers + self._handlers:
+            manager.register_handler(handler, allow_override=True)
+        return manager
+
+
+@functional_datapipe("list_files_by_iopath")
+class IoPathFileLister(_IoPathStage[str]):
+    """Yield the paths in each folder of `root`, sorted; a file is yielded as given.
+
+    >>> _ = list(IterableWrapper([("notes/a.txt", ""), ("notes/b.csv", "")]).save_to_disk())
+    >>> list(IoPathFileLister("notes", masks="*.txt"))
+    ['notes/a.txt']
+
+    `masks` are glob patterns for the file name. The default `pathmgr` knows local, HTTP, OneDrive and S3 paths;
+    `handler` is added to it.
+    """
+
+    _input = "datapipe"
+
+    def __init__(self, root: Any, masks: Masks = "", *, pathmgr: Any = None, handler: Any = None) -> None:
+        super().__init__(pathmgr, handler)
+        self.datapipe = roots_pipe(root)
+        self.masks = masks
+
+    def _process(self, items: Iterable[Any]) -> Iterator[str]:
+        for root in map(os.fspath, items):
+            with Redaction(root):
+                names = None if self.pathmgr.isfile(root) else sorted(self.pathmgr.ls(root))
+            if names is None:
+                yield root
+            else:
+                yield from (os.path.join(root, name) for name in names if matches(name, self.masks))
+
+
+@functional_datapipe("open_files_by_iopath")
+class IoPathFileOpener(_IoPathStage[tuple[str, StreamWrapper]]):
+    """Yield `(path, stream)` for each path. `pathmgr` and `handler` are as in `IoPathFileLister`.
+
+    >>> paths = IterableWrapper([("a.txt", "hello")]).save_to_disk()
+    >>> [(path, stream.read()) for path, stream in paths.open_files_by_iopath()]
+    [('a.txt', 'hello')]
+    """
+
+    def __init__(
+        self, source_datapipe: IterDataPipe, mode: str = "r", pathmgr: Any = None, handler: Any = None
+    ) -> None:
+        super().__init__(pathmgr, handler)
+        self.source_datapipe = source_datapipe
+        self.mode = mode
+
+    def _process(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
+        for path in items:
+            yield path, opened(partial(self.pathmgr.open, os.fspath(path)), self.mode, Redaction(path))
+
+    def __len__(self) -> int:
+        return len(self.source_datapipe)  # type: ignore[arg-type]
+
+
+@functional_datapipe("save_by_iopath")
+class IoPathSaver(_IoPathStage[str]):
+    """Write each `(name, data)` pair to `filepath_fn(name)`, or `name`, and yield that path.
+
+    >>> list(IterableWrapper([("a", "text")]).save_by_iopath(filepath_fn="out/{}.txt".format))
+    ['out/a.txt']
+
+    A local file that already exists is left as it is, and a new one gets its name only once it is whole. `pathmgr` and
+    `handler` are as in `IoPathFileLister`.
+    """
+
+    def __init__(
+        self,
+        source_datapipe: IterDataPipe,
+        mode: str = "w",
+        filepath_fn: Callable[[Any], Any] | None = None,
+        *,
+        pathmgr: Any = None,
+        handler: Any = None,
+    ) -> None:
+        super().__init__(pathmgr, handler)
+        self.source_datapipe = source_datapipe
+        self.mode = mode if mode.startswith(("a", "x")) else write_mode(mode)
+        self.filepath_fn = filepath_fn
+
+    def _process(self, items: Iterable[Any]) -> Iterator[str]:
+        for item in items:
+            path, data = destination(item, self.filepath_fn, self)
+            with Redaction(path):
+                self._save(os.fspath(path), data)
+            yield path
+
+    def _save(self, path: str, data: Any) -> None:
+        if "://" in path:
+            with gathered(data, self.mode, path) as whole, self.pathmgr.open(path, self.mode) as file:
+                write_data(file, whole, self.mode, path)
+        elif not os.path.isfile(local := self.pathmgr.get_local_path(path)):
+            with replacing(local) as draft, open(draft, self.mode) as file:
+                write_data(file, data, self.mode, path)
+
+    def __len__(self) -> int:
+        return len(self.source_datapipe)  # type: ignore[arg-type]

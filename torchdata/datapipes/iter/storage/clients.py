@@ -1,0 +1,34 @@
+"""What the pipes that hold a store's client share."""
+
+import os
+import re
+from typing import Any, TypeVar
+
+from torchdata.datapipes._base import Stage
+from torchdata.datapipes.iter.storage.redaction import public_name
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class ClientStage(Stage[T_co]):
+    """A stage whose client is made in the process that uses it: connections survive neither a fork nor a pickle."""
+
+    _run_state = ("_connected",)
+    _connected: tuple[int, Any] | None = None
+
+    def _connect(self) -> Any:
+        raise NotImplementedError
+
+    def _client(self) -> Any:
+        if self._connected is None or self._connected[0] != os.getpid():
+            self._connected = (os.getpid(), self._connect())
+        return self._connected[1]
+
+
+def split_object_url(url: Any, schemes: tuple[str, ...], stage: object, *, needs_key: bool) -> tuple[str, str, str]:
+    """The scheme, bucket and key of `url`. The key is taken as it stands, "?", "#" and "%" included."""
+    match = re.fullmatch(r"(?s)(\w+)://([\w.-]+)(?:/(.*))?", url) if isinstance(url, str) else None
+    if match is None or match[1] not in schemes or (needs_key and not match[3]):
+        form = f"{schemes[0]}://BUCKET/{'KEY' if needs_key else 'PREFIX'}"
+        raise ValueError(f"{type(stage).__name__} needs URLs of the form {form}, but got {public_name(url)!r}.")
+    return match[1], match[2], match[3] or ""

@@ -1,0 +1,92 @@
+"""Gets past the page that Google Drive shows before a large file."""
+
+import io
+import re
+from email.message import Message
+from email.utils import collapse_rfc2231_value
+from html.parser import HTMLParser
+from typing import Any
+from urllib.parse import parse_qsl, urlencode, urljoin, urlsplit
+
+from torchdata.datapipes.iter.storage.http_client import HttpClient
+from torchdata.datapipes.iter.storage.redaction import public_name
+
+_HOSTS = frozenset({"drive.google.com", "docs.google.com", "drive.usercontent.google.com"})
+_LONGEST_PAGE_BYTES = 1 << 20
+
+
+def is_drive_link(url: str) -> bool:
+    match = re.match(r"(?i)https?://(?:[^/]*@)?([^/:?#]*)", url)
+    return match is not None and match[1].lower() in _HOSTS
+
+
+def open_drive_file(client: HttpClient, url: str) -> tuple[str, io.BufferedReader]:
+    """The name and the body of the file behind a download link or a sharing link."""
+    target = re.sub(r"/file/d/([\w-]+)[^?#]*\??", r"/uc?export=download&id=\1&", url).removesuffix("&")
+    response = client.get(target)
+    if _file_name(response) is None:
+        target = _confirmed(target, response, _read_page(client, url, response))
+        response = client.get(target)
+    name = _file_name(response)
+    if name is None:
+        _read_page(client, url, response)
+        raise RuntimeError(
+            f"Google drive link {public_name(url)} gave a page and no file: its headers don't contain "
+            "content-disposition with a file name. Check that it is a link to one file, shared with anyone who has it."
+        )
+    return name, client.body(target, response)
+
+
+class _Page(HTMLParser):
+    """Where the form of a page leads."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__()
+        self.action: str | None = None
+        self.fields: dict[str, str] = {}
+        self.feed(text)
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        values = {name: value or "" for name, value in attrs}
+        if tag == "form" and values.get("id") in ("download-form", "downloadForm"):
+            self.action = values.get("action")
+        elif tag == "input" and values.get("type") == "hidden" and "name" in values:
+            self.fields[values["name"]] = values.get("value", "")
+
+
+def _read_page(client: HttpClient, url: str, response: Any) -> _Page:
+    with client.body(url, response) as body:
+        text = body.read(_LONGEST_PAGE_BYTES).decode(errors="replace")
+    if "Google Drive - Quota exceeded" in text:
+        raise RuntimeError(
+            f"Google drive link {public_name(url)} is unavailable because the quota was exceeded. Try again later."
+        )
+    return _Page(text)
+
+
+def _confirmed(url: str, response: Any, page: _Page) -> str:
+    if page.action is not None:
+        action = urljoin(response.url, page.action)
+        # The user's headers go with the request, so the page cannot send it just anywhere.
+        if urlsplit(action)[:2] == urlsplit(url)[:2] or (action.startswith("https:") and is_drive_link(action)):
+            return _with_query(action, page.fields)
+    tokens = [cookie.value for cookie in response.cookies if cookie.name.startswith("download_warning")]
+    return _with_query(url, {"confirm": tokens[0] if tokens else "t"})
+
+
+def _with_query(url: str, fields: dict[str, str]) -> str:
+    parts = urlsplit(url)
+    return parts._replace(query=urlencode({**dict(parse_qsl(parts.query)), **fields})).geturl()
+
+
+def _file_name(response: Any) -> str | None:
+    header = response.headers.get("Content-Disposition", "")
+    message = Message()
+    # Headers arrive decoded as Latin-1, and Drive writes UTF-8.
+    message["Content-Disposition"] = header.encode("latin-1").decode(errors="replace")
+    # An encoded `filename*` sorts after the plain one, and is the more exact.
+    names = [value for key, value in message.get_params([], "Content-Disposition") if key == "filename"]
+    if not names:
+        return None
+    # The name often becomes a path, so it must not lead out of a folder.
+    return re.sub(r"[/\\]", "_", collapse_rfc2231_value(names[-1]))
