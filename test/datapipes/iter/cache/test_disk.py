@@ -56,7 +56,8 @@ def test_cycle_above_and_below():
 
 
 def test_an_endless_input():
-    assert list(downloads(IterableWrapper(["a", "b"]).cycle()).header(5)) == ["c/a", "c/b", "c/a", "c/b", "c/a"]
+    paths = iter(downloads(IterableWrapper(["a", "b"]).cycle()))
+    assert [next(paths) for _ in range(5)] == ["c/a", "c/b", "c/a", "c/b", "c/a"]
 
 
 def test_a_peek_leaves_a_whole_entry_and_no_lock():

@@ -4,8 +4,7 @@ import io
 import re
 from email.message import Message
 from email.utils import collapse_rfc2231_value
-from html.parser import HTMLParser
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlencode, urljoin, urlsplit
 
 from torchdata.datapipes.iter.storage.http_client import HttpClient
@@ -37,39 +36,45 @@ def open_drive_file(client: HttpClient, url: str) -> tuple[str, io.BufferedReade
     return name, client.body(target, response)
 
 
-class _Page(HTMLParser):
-    """Where the form of a page leads."""
-
-    def __init__(self, text: str) -> None:
-        super().__init__()
-        self.action: str | None = None
-        self.fields: dict[str, str] = {}
-        self.feed(text)
-
-    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        values = {name: value or "" for name, value in attrs}
-        if tag == "form" and values.get("id") in ("download-form", "downloadForm"):
-            self.action = values.get("action")
-        elif tag == "input" and values.get("type") == "hidden" and "name" in values:
-            self.fields[values["name"]] = values.get("value", "")
+class _Form(NamedTuple):
+    action: str
+    fields: dict[str, str]
 
 
-def _read_page(client: HttpClient, url: str, response: Any) -> _Page:
+def _download_form(page: str) -> _Form | None:
+    # Loaded late, because its tables would slow down importing the package.
+    from html.parser import HTMLParser
+
+    actions, fields = [], {}
+
+    class Parser(HTMLParser):
+        def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+            values = {name: value or "" for name, value in attrs}
+            if tag == "form" and values.get("id") in ("download-form", "downloadForm"):
+                actions.append(values.get("action", ""))
+            elif tag == "input" and values.get("type") == "hidden" and "name" in values:
+                fields[values["name"]] = values.get("value", "")
+
+    Parser().feed(page)
+    return _Form(actions[0], fields) if actions else None
+
+
+def _read_page(client: HttpClient, url: str, response: Any) -> str:
     with client.body(url, response) as body:
         text = body.read(_LONGEST_PAGE_BYTES).decode(errors="replace")
     if "Google Drive - Quota exceeded" in text:
         raise RuntimeError(
             f"Google drive link {public_name(url)} is unavailable because the quota was exceeded. Try again later."
         )
-    return _Page(text)
+    return text
 
 
-def _confirmed(url: str, response: Any, page: _Page) -> str:
-    if page.action is not None:
-        action = urljoin(response.url, page.action)
+def _confirmed(url: str, response: Any, page: str) -> str:
+    if (form := _download_form(page)) is not None:
+        action = urljoin(response.url, form.action)
         # The user's headers go with the request, so the page cannot send it just anywhere.
         if urlsplit(action)[:2] == urlsplit(url)[:2] or (action.startswith("https:") and is_drive_link(action)):
-            return _with_query(action, page.fields)
+            return _with_query(action, form.fields)
     tokens = [cookie.value for cookie in response.cookies if cookie.name.startswith("download_warning")]
     return _with_query(url, {"confirm": tokens[0] if tokens else "t"})
 
