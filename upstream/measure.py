@@ -29,7 +29,8 @@ def identity(item: Any) -> Any:
 
 def ten_stages(buffered: int) -> IterDataPipe:
     pipe = IterableWrapper(range(20_000)).map(sample).shuffle(buffer_size=buffered or 1)
-    pipe = functools.reduce(lambda pipe, _: pipe.map(identity), range(7), pipe)
+    for _ in range(7):
+        pipe = pipe.map(identity)
     if buffered:
         next(iter(pipe))
     return pipe
@@ -40,7 +41,10 @@ def table() -> IterDataPipe:
 
 
 def diamonds() -> IterDataPipe:
-    return functools.reduce(lambda pipe, _: Zipper(*pipe.fork(2)), range(8), IterableWrapper([]))
+    pipe: IterDataPipe = IterableWrapper([])
+    for _ in range(8):
+        pipe = Zipper(*pipe.fork(2))
+    return pipe
 
 
 GRAPHS: dict[str, Callable[[], IterDataPipe]] = {
@@ -52,6 +56,7 @@ GRAPHS: dict[str, Callable[[], IterDataPipe]] = {
 
 
 def seconds(walk: Callable[[Any], Any], pipe: IterDataPipe) -> float:
+    walk(pipe)  # The other walk has emptied the processor's caches.
     start = time.process_time()
     walk(pipe)
     return time.process_time() - start
@@ -66,7 +71,9 @@ def main() -> None:
     print("| Graph | Pickling | Attributes | Ratio |\n|---|--:|--:|--:|")
     for name, make in GRAPHS.items():
         pipe = make()
-        old, new = (min(seconds(walk, pipe) for _ in range(ROUNDS)) for walk in (pickling_walk, module.traverse_dps))
+        # In turns, so that a busy spell slows both.
+        rounds = [(seconds(pickling_walk, pipe), seconds(module.traverse_dps, pipe)) for _ in range(ROUNDS)]
+        old, new = min(times[0] for times in rounds), min(times[1] for times in rounds)
         print(f"| {name} | {old * 1e3:.3g} ms | {new * 1e3:.2g} ms | {old / new:,.1f} |")
 
 
