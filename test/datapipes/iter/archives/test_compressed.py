@@ -135,6 +135,15 @@ def test_tar_is_yielded_as_a_tar_file(source, name, mode):
     assert archive.extractfile("BZh.txt").read() == b"one"
 
 
+@pytest.mark.parametrize("source", [bytes, Trickle])
+@pytest.mark.parametrize(
+    ("name", "mode"), [("a.tar", "w"), ("a.tar.gz", "w:gz"), ("a.v1.tar.gz", "w:gz"), ("a.tar.bz2", "w:bz2")]
+)
+def test_load_from_tar_takes_the_result(source, name, mode):
+    members = list(given(name, source(tar_bytes(mode))).decompress().load_from_tar())
+    assert contents(members) == [(f"{name}/BZh.txt", b"one")]
+
+
 def test_damaged_tar_names_its_file():
     with pytest.raises(tarfile.ReadError, match=r"Cannot read a\.tar"):
         list(given("a.tar", b"not a tar" * 100).decompress())

@@ -1,9 +1,13 @@
+import functools
+import http.client
+import http.server
 import io
 import pickle
 import random
 import shutil
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 from torch.utils.data import DataLoader
@@ -11,6 +15,7 @@ from torch.utils.data import DataLoader
 from support.archives import Trickle, contents, given, opened, zip_bytes
 from support.programs import run
 from support.resources import descriptors
+from torchdata.datapipes.iter.archives import streams
 
 FILES = {f"d/{index}.bin": random.Random(index).randbytes(index * 40_000) for index in range(5)}
 EXPECTED = [(f"a.zip/{name}", data) for name, data in FILES.items()]
@@ -27,10 +32,24 @@ def test_empty_archive():
     assert contents(given("a.zip", zip_bytes({})).load_from_zip()) == []
 
 
-def test_source_that_cannot_seek():
+@pytest.mark.parametrize("in_memory", [1000, 1 << 24])
+def test_source_that_cannot_seek(monkeypatch, in_memory):
+    monkeypatch.setattr(streams, "_SPOOL_IN_MEMORY_BYTES", in_memory)
     source = Trickle(zip_bytes(FILES), 5000)
     assert contents(list(given("a.zip", source).load_from_zip())[::-1]) == EXPECTED[::-1]
     assert source.closed
+
+
+def test_archive_from_an_http_server(tmp_path):
+    (tmp_path / "a.zip").write_bytes(zip_bytes(FILES))
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server, ThreadPoolExecutor(1) as pool:
+        server.timeout = 30
+        pool.submit(server.handle_request)
+        with closing(http.client.HTTPConnection(*server.server_address, timeout=30)) as connection:
+            connection.request("GET", "/a.zip")
+            members = list(given("a.zip", connection.getresponse()).load_from_zip())
+    assert contents(members) == EXPECTED
 
 
 def test_members_outlive_the_pass_and_the_last_one_closes_the_file(tmp_path):

@@ -1,3 +1,4 @@
+import gc
 import gzip
 import struct
 import tracemalloc
@@ -35,6 +36,8 @@ def test_reads_what_was_written(context, sequences):
 
 
 def test_types_without_a_spec():
+    load(tfrecord_bytes(SAMPLE))
+    gc.collect()
     [found] = load(tfrecord_bytes(SAMPLE))
     assert (found["f"].dtype, found["i"].dtype, type(found["b"])) == (torch.float32, torch.int64, list)
 

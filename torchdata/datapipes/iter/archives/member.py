@@ -3,31 +3,36 @@
 import io
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 from torchdata.datapipes.iter.archives.streams import CHUNK_BYTES, shown
 
 Chunks = Generator[bytes, None, None]
 
+_NOT_DAMAGE = (MemoryError, ImportError, Warning, FileNotFoundError, PermissionError)
+_JOIN_BYTES = 1 << 24
+
+
+def _raise_named(path: object, error: BaseException) -> NoReturn:
+    """Put `path` into the error of a library that reads it. It keeps its type where that takes a message."""
+    opening = f"Cannot read {shown(path)}"
+    if not isinstance(error, Exception) or isinstance(error, _NOT_DAMAGE) or str(error).startswith(opening):
+        raise error
+    reason = str(error).rstrip(".") or "it ends early"
+    message = f"{opening}: {reason}. If the file is damaged or incomplete, fetch it again."
+    try:
+        named = type(error)(message)
+    except TypeError:
+        named = OSError(message)
+    raise named from error
+
 
 @contextmanager
 def naming(path: object) -> Iterator[None]:
-    """Put `path` into the errors of a library that reads it. They keep their type where it takes a message."""
     try:
         yield
-    except (MemoryError, ImportError, Warning, FileNotFoundError, PermissionError):
-        raise
     except Exception as error:
-        opening = f"Cannot read {shown(path)}"
-        if str(error).startswith(opening):
-            raise
-        reason = str(error).rstrip(".") or "it ends early"
-        message = f"{opening}: {reason}. If the file is damaged or incomplete, fetch it again."
-        try:
-            named = type(error)(message)
-        except TypeError:
-            named = OSError(message)
-        raise named from error
+        _raise_named(path, error)
 
 
 def chunks_of(file: Any) -> Chunks:
@@ -47,6 +52,8 @@ class _Unpacked(io.RawIOBase):
         self.size = size
         self._restartable = restartable
         self._position = 0
+        # Unlike `size`, which an archive merely claims.
+        self._verified_end: int | None = None
         self._chunks: Chunks | None = None
         self._chunk = b""
         self._chunk_offset = 0
@@ -82,19 +89,20 @@ class _Unpacked(io.RawIOBase):
         self._chunk_offset += len(self._chunk)
         self._chunk = b""
         try:
-            with naming(self.name):
-                if self._chunks is None:
-                    self._chunks = self.start()
-                self._chunk = next(self._chunks, b"")
-        except BaseException:
+            if self._chunks is None:
+                self._chunks = self.start()
+            self._chunk = next(self._chunks, b"")
+        except BaseException as error:
             # A generator that has raised looks exhausted, which the next read would take for the end of the file.
             self._stop()
-            raise
+            _raise_named(self.name, error)
         if not self._chunk:
-            self.size = self._chunk_offset
+            self.size = self._verified_end = self._chunk_offset
         return bool(self._chunk)
 
     def _rest_of_chunk(self) -> memoryview:
+        if self._position == self._verified_end:
+            return memoryview(b"")
         if self._position < self._chunk_offset:
             self._stop()
         while self._position >= self._chunk_offset + len(self._chunk) and self._advance():
@@ -108,6 +116,14 @@ class _Unpacked(io.RawIOBase):
         return len(data)
 
     def readall(self) -> bytes:
+        # The usual use of a member. A join is fastest, but briefly needs twice the memory.
+        if self._position == 0 and self._chunks is None and self.size is not None and self.size <= _JOIN_BYTES:
+            try:
+                content = b"".join(self.start())
+            except Exception as error:
+                _raise_named(self.name, error)
+            self._position = self._verified_end = len(content)
+            return content
         position, whole = self._position, io.BytesIO()
         try:
             while data := self._rest_of_chunk():

@@ -57,7 +57,7 @@ def read_up_to(stream: Any, size: int) -> bytes:
     """`size` bytes, or fewer at the end of `stream`, even if it gives short reads."""
     parts = []
     # In steps, so that a false size costs no more memory than the stream holds.
-    while size and (part := stream.read(min(size, 1 << 24))):
+    while size and (part := stream.read(min(size, 1 << 20))):
         parts.append(part)
         size -= len(part)
     return b"".join(parts)
@@ -72,7 +72,12 @@ def can_seek(stream: Any) -> bool:
 
 def spooled(stream: Any) -> StreamWrapper:
     """A seekable copy of the rest of `stream`, in memory while it is small."""
-    copy = StreamWrapper(tempfile.SpooledTemporaryFile(_SPOOL_IN_MEMORY_BYTES))  # noqa: SIM115
+    # SpooledTemporaryFile is not a whole file object before Python 3.11.
+    head = read_up_to(stream, _SPOOL_IN_MEMORY_BYTES)
+    if len(head) < _SPOOL_IN_MEMORY_BYTES:
+        return StreamWrapper(io.BytesIO(head))
+    copy = StreamWrapper(tempfile.TemporaryFile())  # noqa: SIM115
+    copy.write(head)
     shutil.copyfileobj(stream, copy, CHUNK_BYTES)
     copy.seek(0)
     return copy

@@ -6,7 +6,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 from torch.utils.data import functional_datapipe
@@ -21,22 +21,18 @@ _DIRECTORY_MARK = b"PK\x01\x02"
 _ENCRYPTED_FLAG = 0x1
 _UTF8_NAME_FLAG = 0x800
 _MADE_ON_WINDOWS = 0
-
-
-@contextmanager
-def _as_bad_zip_file() -> Iterator[None]:
-    """`zipfile` lets the errors of whatever trips over the damage through; callers catch BadZipFile."""
-    try:
-        yield
-    except (EOFError, UnicodeDecodeError, OverflowError, struct.error, zlib.error) as error:
-        raise zipfile.BadZipFile(str(error) or "the data ends early") from error
+# `zipfile` lets through the errors of whatever trips over the damage, and callers catch BadZipFile.
+_SIGNS_OF_DAMAGE = (EOFError, UnicodeDecodeError, OverflowError, struct.error, zlib.error)
 
 
 def open_zip(path: str, stream: Any) -> zipfile.ZipFile:
-    with naming(path), _as_bad_zip_file():
+    with naming(path):
         stream.seek(0)
         starts_with_entry = read_up_to(stream, len(ENTRY_MARK)) == ENTRY_MARK
-        archive = zipfile.ZipFile(stream)
+        try:
+            archive = zipfile.ZipFile(stream)
+        except _SIGNS_OF_DAMAGE as error:
+            raise zipfile.BadZipFile(error) from error
         entries = archive.infolist()
         # `zipfile` does not count entries, so a wrong length in one swallows those that follow.
         if entries and any(
@@ -51,7 +47,7 @@ def open_zip(path: str, stream: Any) -> zipfile.ZipFile:
 
 def _name(entry: zipfile.ZipInfo) -> str:
     name = entry.filename
-    if not entry.flag_bits & _UTF8_NAME_FLAG:
+    if not (name.isascii() or entry.flag_bits & _UTF8_NAME_FLAG):
         # macOS and Info-ZIP write UTF-8 without saying so. Names in the old code page are hardly ever valid UTF-8.
         with suppress(UnicodeError):
             name = name.encode("cp437").decode("utf-8")
@@ -63,8 +59,10 @@ def _content(path: str, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Chu
         raise RuntimeError(
             f"Cannot read {shown(path)}: it is encrypted. `decompress()` yields the ZipFile, which takes a password."
         )
-    with _as_bad_zip_file():
+    try:
         yield from chunks_of(archive.open(entry))
+    except _SIGNS_OF_DAMAGE as error:
+        raise zipfile.BadZipFile(error) from error
 
 
 @functional_datapipe("load_from_zip")

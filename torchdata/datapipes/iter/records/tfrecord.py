@@ -16,7 +16,7 @@ from torchdata.datapipes.iter.records.tfrecord_example import (
     TFRecordExample,
     TFRecordExampleSpec,
     check_spec,
-    example_class,
+    message_classes,
     parse_example,
 )
 
@@ -83,7 +83,7 @@ class TFRecordLoader(Stage[TFRecordExample]):
         *,
         verify: bool = True,
     ) -> None:
-        example_class()
+        message_classes()
         if verify:
             _crc32c()
         if spec is not None:

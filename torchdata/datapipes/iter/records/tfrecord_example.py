@@ -37,7 +37,7 @@ def _protobuf(module: str) -> Any:
 
 
 @functools.cache
-def example_class() -> Any:
+def message_classes() -> dict[str, Any]:
     """Built at run time, so that it suits any protobuf, and in its own pool, so that it can live beside TensorFlow."""
     file = _protobuf("descriptor_pb2").FileDescriptorProto(name="example.proto", syntax="proto3")
     for message_name, fields in _MESSAGES.items():
@@ -55,7 +55,8 @@ def example_class() -> Any:
                     message.oneof_decl.add(name="kind")
     pool = _protobuf("descriptor_pool").DescriptorPool()
     pool.Add(file)
-    return _protobuf("message_factory").GetMessageClass(pool.FindMessageTypeByName("Example"))
+    # protobuf 4 crashes on a nested message whose class has been collected, so all are kept.
+    return _protobuf("message_factory").GetMessageClassesForFiles([file.name], pool)
 
 
 def check_spec(spec: Any) -> None:
@@ -96,7 +97,7 @@ def _conform(value: Any, shape: Any, dtype: Any) -> Any:
 
 def _message(record: bytes) -> Any:
     try:
-        message = example_class().FromString(record)
+        message = message_classes()["Example"].FromString(record)
     except _protobuf("message").DecodeError:
         message = None
     # A message of another type may parse, into fields that are all unknown.
