@@ -108,7 +108,7 @@ def test_memory_does_not_follow_the_unpacked_size(suffix):
 
 def test_errors_leave_out_the_credentials_in_a_url():
     [(_, stream)] = given("https://me:secret@example.invalid/a.gz?token=secret", PACKED[".gz"][:50]).decompress()
-    with pytest.raises(EOFError, match=r"https://example\.invalid/a\.gz: ") as caught:
+    with pytest.raises(EOFError, match=r"https://example\.invalid/a\.gz\?\.\.\.: ") as caught:
         stream.read()
     assert "secret" not in str(caught.value)
 
@@ -142,6 +142,16 @@ def test_tar_is_yielded_as_a_tar_file(source, name, mode):
 def test_load_from_tar_takes_the_result(source, name, mode):
     members = list(given(name, source(tar_bytes(mode))).decompress().load_from_tar())
     assert contents(members) == [(f"{name}/BZh.txt", b"one")]
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_tar_members_are_sources_too(tmp_path, mode):
+    def member(content):
+        return opened(tmp_path, {"a.tar": tar_bytes(mode, content)}).load_from_tar()
+
+    assert list(member(b"1,2\r\n").parse_csv()) == [["1", "2"]]
+    assert contents(list(member(zip_bytes({"x": DATA})).load_from_zip()))[0][1] == DATA
+    assert contents(list(member(PACKED[".xz"]).decompress()))[0][1] == DATA
 
 
 def test_damaged_tar_names_its_file():

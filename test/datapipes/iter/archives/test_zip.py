@@ -160,6 +160,19 @@ def test_no_changed_byte_loses_or_alters_data_silently(method):
                 assert [content for _, content in found] == list(files.values()), index
 
 
+def test_deflate64_is_not_taken_for_damage():
+    data = bytearray(zip_bytes({"x": b"1"}))
+    data[data.index(b"PK\x01\x02") + 10] = 9
+    with pytest.raises(NotImplementedError, match=r"a\.zip/x.*method 9.*Pack it again"):
+        contents(given("a.zip", bytes(data)).load_from_zip())
+
+
+def test_error_in_a_member_leaves_out_the_credentials_in_a_url():
+    data = zip_bytes({"x": b"content"}, zipfile.ZIP_STORED).replace(b"content", b"contend")
+    with pytest.raises(zipfile.BadZipFile, match=r"^Cannot read https://example\.invalid/a\.zip/x: Bad CRC"):
+        contents(given("https://me:secret@example.invalid/a.zip", data).load_from_zip())
+
+
 def test_text_stream_is_refused(tmp_path):
     with pytest.raises(TypeError, match=r"a\.zip is open as text.*open_files\('b'\)"):
         list(opened(tmp_path, {"a.zip": zip_bytes(FILES)}, "t").load_from_zip())

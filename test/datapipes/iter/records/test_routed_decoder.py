@@ -79,6 +79,14 @@ def test_images_equal_those_of_torch(spec):
     np.testing.assert_array_equal(np.asarray(ours), np.asarray(theirs), strict=True)
 
 
+def test_image_is_found_by_content_among_raster_formats():
+    pillow, postscript = pytest.importorskip("PIL.Image"), io.BytesIO()
+    assert imagehandler("pil")("jpg", png()).size == (3, 2)
+    pillow.new("L", (1, 1)).save(postscript, "eps")
+    with pytest.raises(pillow.UnidentifiedImageError):
+        imagehandler("pil")("jpg", postscript.getvalue())
+
+
 def test_grey_tensor_has_one_channel():
     assert imagehandler("torchl8")("PNG", png()).shape == (1, 2, 3)
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from torchdata.datapipes.iter.archives.streams import CHUNK_BYTES, shown
+from torchdata.datapipes.iter.storage.redaction import error_like
 
 Chunks = Generator[bytes, None, None]
 
@@ -19,12 +20,7 @@ def _raise_named(path: object, error: BaseException) -> NoReturn:
     if not isinstance(error, Exception) or isinstance(error, _NOT_DAMAGE) or str(error).startswith(opening):
         raise error
     reason = str(error).rstrip(".") or "it ends early"
-    message = f"{opening}: {reason}. If the file is damaged or incomplete, fetch it again."
-    try:
-        named = type(error)(message)
-    except TypeError:
-        named = OSError(message)
-    raise named from error
+    raise error_like(error, f"{opening}: {reason}. If the file is damaged or incomplete, fetch it again.") from error
 
 
 @contextmanager

@@ -10,13 +10,15 @@ from typing import Any
 
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
+from torchdata.datapipes.iter.storage.redaction import public_name
+
 CHUNK_BYTES = 1 << 16
 _SPOOL_IN_MEMORY_BYTES = 1 << 24
 
 
 def shown(path: object) -> str:
-    """`path` for a message: a URL loses its user, password and query, which may be credentials."""
-    return re.sub(r"^(\w[\w+.-]*:/+)(?:[^/]*@)?([^?]*).*", r"\1\2", str(path), flags=re.DOTALL)
+    """`path` for a message, without credentials. In a member's path, a URL's "://" has been normalized to ":/"."""
+    return public_name(re.sub(r"^(\w[\w+.-]+):/(?!/)", r"\1://", str(path)))
 
 
 def unwrapped(stream: Any) -> Any:

@@ -61,6 +61,10 @@ def _content(path: str, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Chu
         )
     try:
         yield from chunks_of(archive.open(entry))
+    except NotImplementedError as error:
+        raise NotImplementedError(
+            f"Cannot read {shown(path)}: {error} (method {entry.compress_type}). Pack it again with plain deflate."
+        ) from error
     except _SIGNS_OF_DAMAGE as error:
         raise zipfile.BadZipFile(error) from error
 

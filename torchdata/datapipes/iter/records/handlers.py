@@ -17,6 +17,8 @@ from torchdata.datapipes._optional import require
 Handler = Callable[[str, Any], Any]
 
 _IMAGE_KEYS = frozenset({"jpg", "jpeg", "png", "pbm", "pgm", "pnm", "ppm"})
+# Extensions are often wrong. Left to itself, Pillow would also take formats that it opens by running a program.
+_IMAGE_FORMATS = ("JPEG", "PNG", "PPM", "GIF", "BMP", "TIFF", "WEBP")
 _IMAGE_SPEC = re.compile(r"(?P<container>torch|pil|)(?P<mode>l|rgba|rgb|)(?P<bytes>8?)")
 
 
@@ -73,7 +75,8 @@ def basichandlers(extension: str, data: bytes) -> Any:
 def _decode_image(container: str, mode: str, as_bytes: bool, extension: str, data: bytes) -> Any:
     if extension.lower() not in _IMAGE_KEYS:
         return None
-    with require("PIL.Image", extra="images", needed_by="Decoding images").open(io.BytesIO(data)) as file:
+    pillow = require("PIL.Image", extra="images", needed_by="Decoding images")
+    with pillow.open(io.BytesIO(data), formats=_IMAGE_FORMATS) as file:
         image = file.convert(mode)
     if container == "pil":
         return image
