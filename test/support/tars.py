@@ -26,6 +26,8 @@ class Download(io.RawIOBase):
         return True
 
     def readinto(self, buffer):
+        if self.closed:
+            raise ValueError("read of closed file")
         count = self._data.readinto(memoryview(buffer)[:30_001])
         self.taken += count
         return count

@@ -164,7 +164,9 @@ def test_a_local_member_pickles_as_a_reference_that_works_from_any_folder(tmp_pa
 def test_members_of_400_shards_are_read_by_threads_under_a_limit_of_256_files(tmp_path):
     paths = write_shards(tmp_path, shards=400, samples=4)
     with no_leaks(), open_file_limit(256):
+        before = descriptors()
         samples = list(opened(paths).load_from_tar().webdataset())
+        assert len(descriptors() - before) == 256 // 4
         random.Random(0).shuffle(samples)
         with ThreadPoolExecutor(8) as pool:
             assert len(set(pool.map(checked_key, samples))) == 1600
