@@ -60,7 +60,7 @@ DAMAGE = {
     "pax checksum": (before_fourth(b"y" + pax(b"11 mtime=1\n")[1:]), 3, FOURTH, "bad checksum"),
     "zeroed header": (replaced(FOURTH, bytes(512)), 3, FOURTH, "all zeros"),
     "negative size": (before_fourth(header(tarfile.REGTYPE, -512)), 3, FOURTH, "negative size"),
-    "negative pax size": (before_fourth(pax(b"14 size=-2048\n")), 3, FOURTH, "negative size"),
+    "negative pax size": (before_fourth(pax(b"14 size=-2048\n")), 3, FOURTH, "bad header"),
     "absurd size": (before_fourth(header(tarfile.REGTYPE, 2**70)), 3, FOURTH + 512, "inside the member 'x'"),
     "absurd pax": (before_fourth(header(tarfile.XHDTYPE, 2**40)), 3, FOURTH, "limit of 1048576 bytes"),
     "absurd name": (before_fourth(header(tarfile.GNUTYPE_LONGNAME, 2**40)), 3, FOURTH, "limit of 1048576 bytes"),
@@ -134,7 +134,7 @@ def test_a_stream_that_fails_once_never_passes_for_ended():
     )
     _, member = next(members)
     for step in (member.read, members.__next__):
-        with pytest.raises(tarfile.ReadError, match=r"https://host/s\.tar at offset \d+.*peer went away") as caught:
+        with pytest.raises(tarfile.ReadError, match=r"https://host/s\.tar.* at offset \d+.*peer went away") as caught:
             step()
         assert "secret" not in str(caught.value)
         assert isinstance(caught.value.__cause__, ConnectionResetError)

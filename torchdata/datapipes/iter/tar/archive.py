@@ -59,7 +59,11 @@ def _with_members(path: str, runs: Iterator[Run]) -> Iterator[Run]:
 
 def _forward_runs(archive: Archive, opened: tarfile.TarFile | None) -> Iterator[Run]:
     run = Run(0, {})
-    if opened is not None and (first := opened.next()) is not None:
+    if opened is not None:
+        # Still at 0 if the first header was the end marker.
+        first = opened.next() if opened.offset else None
+        if first is None:
+            return
         yield (run := run_of(archive, Header(first, opened.offset, dict(opened.pax_headers or {}))))
     while run.end is not None:
         yield (run := read_run(archive, archive.pread, run.end, run.defaults, 1))
