@@ -26,6 +26,7 @@ from torch.utils.data.datapipes.iter import (
 from torchdata.datapipes._base import publish
 from torchdata.datapipes.iter.archives import *
 from torchdata.datapipes.iter.cache import *
+from torchdata.datapipes.iter.flow import *
 from torchdata.datapipes.iter.items import *
 from torchdata.datapipes.iter.records import *
 from torchdata.datapipes.iter.storage import *

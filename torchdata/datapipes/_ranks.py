@@ -1,0 +1,39 @@
+"""What pipes and loaders need from `torch.distributed`."""
+
+import os
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+
+def _is_initialized() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def rank_and_world_size() -> tuple[int, int]:
+    """This process's place in the job: (0, 1) outside of one."""
+    return (dist.get_rank(), dist.get_world_size()) if _is_initialized() else (0, 1)
+
+
+def require_distributed(needed_by: str) -> None:
+    if not _is_initialized():
+        raise RuntimeError(
+            f"Torch Distributed is required to be initialized to use {needed_by}. "
+            f"Call `torch.distributed.init_process_group` first."
+        )
+
+
+class Group:
+    """A gloo group of all ranks, so that our messages do not mix with the model's. All ranks create it together."""
+
+    def __init__(self, timeout: float) -> None:
+        self.handle: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+        self._pid = os.getpid()
+
+    def close(self) -> None:
+        if os.getpid() == self._pid and _is_initialized():
+            # The user may have destroyed all groups and started anew; the error's type depends on the torch version.
+            with suppress(ValueError, RuntimeError):
+                dist.destroy_process_group(self.handle)

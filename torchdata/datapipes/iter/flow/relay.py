@@ -1,0 +1,51 @@
+"""The base of the pipes that pass their items on through a thread."""
+
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+from torchdata.datapipes._base import Stage, T_co
+from torchdata.datapipes.iter.flow.read_ahead import ReadAhead
+
+# How long stopping or pausing waits for a read under way, which may never return.
+_PATIENCE_SECONDS = 2.0
+
+
+class Relay(Stage[T_co]):
+    """Yields one item for each that it reads, in order, and keeps nothing from one to the next."""
+
+    _run_state: ClassVar[tuple[str, ...]] = ("_reader",)
+    _reader: ReadAhead | None = None
+
+    @contextmanager
+    def _reading(self, items: Iterable[Any], capacity: int) -> Iterator[ReadAhead]:
+        self._reader = reader = ReadAhead(items, capacity, type(self).__name__)
+        # Also runs when the interpreter exits, which aborts if a thread is inside torch at that moment.
+        close = weakref.finalize(self, reader.close, _PATIENCE_SECONDS)
+        del items
+        try:
+            yield reader
+        finally:
+            close()
+
+    def pause(self) -> None:
+        """Stop reading ahead."""
+        if self._reader is not None:
+            self._reader.pause(_PATIENCE_SECONDS)
+
+    def resume(self) -> None:
+        """Read ahead again."""
+        if self._reader is not None:
+            self._reader.resume()
+
+    def reset(self) -> None:
+        """End the pass. Waits for the read under way, since the next pass reads the same pipes."""
+        if self._reader is not None:
+            self._reader.close(None)
+            self._reader = None
+
+    def shutdown(self) -> None:
+        """End the pass, without waiting long for the read under way."""
+        if self._reader is not None:
+            self._reader.close(_PATIENCE_SECONDS)
