@@ -1,0 +1,78 @@
+"""Rewrites the references that a pipe holds to one of its inputs."""
+
+import functools
+import types
+from collections import deque
+from typing import Any
+
+from torch.utils.data import IterDataPipe, MapDataPipe
+
+from torchdata.datapipes.utils.traverse import DataPipe, traverse_dps
+
+_OPAQUE = (IterDataPipe, MapDataPipe, type, types.ModuleType, types.FunctionType)
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+
+
+def replace_input(pipe: DataPipe, old: DataPipe, new: DataPipe) -> None:
+    """Replace each reference from `pipe` to `old`, at any depth of containers and plain objects."""
+    _Rewrite(old, new).attributes(pipe)
+    if old is not new and id(old) in traverse_dps(pipe)[id(pipe)][1]:
+        raise RuntimeError(
+            f"{type(pipe).__name__} holds its input {type(old).__name__} in a place where it cannot be replaced. "
+            f"Keep inputs in attributes, lists, tuples, sets or dicts."
+        )
+
+
+class _Rewrite:
+    def __init__(self, old: DataPipe, new: DataPipe) -> None:
+        # By id: each value that has been seen, kept alive, and what stands for it now.
+        self._done: dict[int, tuple[Any, Any]] = {id(old): (old, new)}
+
+    def attributes(self, owner: Any) -> None:
+        state = getattr(owner, "__dict__", None)
+        if type(state) is dict:
+            state.update({name: self.value(value) for name, value in state.items()})
+        for cls in type(owner).__mro__:
+            if "__slots__" in vars(cls):
+                for name, slot in vars(cls).items():
+                    if isinstance(slot, types.MemberDescriptorType) and hasattr(owner, name):
+                        slot.__set__(owner, self.value(slot.__get__(owner)))
+
+    def value(self, value: Any) -> Any:
+        """`value` with the replacement made: in place if it is mutable, else as a copy."""
+        if type(value) in _SCALARS:
+            return value
+        if id(value) not in self._done:
+            self._done[id(value)] = value, value
+            if not isinstance(value, _OPAQUE):
+                self._done[id(value)] = value, self._rebuilt(value)
+        return self._done[id(value)][1]
+
+    def _changed(self, parts: Any) -> list[Any] | None:
+        before = list(parts)
+        after = [self.value(part) for part in before]
+        return after if any(a is not b for a, b in zip(after, before, strict=True)) else None
+
+    def _rebuilt(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            keys, values = self._changed(value), self._changed(value.values())
+            if keys or values:
+                entries = list(zip(keys or value, values or value.values(), strict=True))
+                value.clear()
+                value.update(entries)
+        elif isinstance(value, (list, deque, set)):
+            if parts := self._changed(value):
+                value.clear()
+                (value.update if isinstance(value, set) else value.extend)(parts)
+        elif isinstance(value, (tuple, frozenset)):
+            if parts := self._changed(value):
+                return getattr(type(value), "_make", type(value))(parts)
+        elif isinstance(value, types.MethodType):
+            owner = self.value(value.__self__)
+            return value if owner is value.__self__ else getattr(owner, value.__name__, value)
+        elif isinstance(value, functools.partial) and (
+            parts := self._changed([value.func, value.args, value.keywords])
+        ):
+            return functools.partial(parts[0], *parts[1], **parts[2])
+        self.attributes(value)
+        return value
