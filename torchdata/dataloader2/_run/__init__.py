@@ -1,0 +1,1 @@
+"""Runs one process's graph for one epoch."""
