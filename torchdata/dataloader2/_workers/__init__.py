@@ -1,0 +1,1 @@
+"""Worker processes and the links to them. Knows nothing of reading services; `protocol` is the place to start."""

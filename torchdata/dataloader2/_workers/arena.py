@@ -1,0 +1,149 @@
+"""Shared memory for the large buffers of one link, reused once the consumer has dropped them.
+
+It is one sparse file without a name, which both ends map once: no descriptor per tensor, nothing to unlink after a
+crash, and on Linux no share of a container's small /dev/shm.
+"""
+
+import mmap
+import os
+import tempfile
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import numpy
+
+# Address space only: pages exist once they are written.
+CAPACITY = 16 * 2**30
+# Of each size, this many free blocks keep their pages.
+_WARM_BLOCKS = 32
+
+
+class Span(NamedTuple):
+    offset: int
+    size: int
+
+
+def create() -> Connection | None:
+    """The file, or None if the system refuses. A Connection, as that is a descriptor which a child can be given."""
+    if os.name != "posix":
+        return None
+    try:
+        if hasattr(os, "memfd_create"):
+            file = Connection(os.memfd_create("torchdata"))
+        else:
+            with tempfile.TemporaryFile() as temporary:
+                file = Connection(os.dup(temporary.fileno()))
+        os.ftruncate(file.fileno(), CAPACITY)
+    except OSError:
+        return None
+    return file
+
+
+def _mapped(file: Connection | None) -> mmap.mmap | None:
+    try:
+        return None if file is None else mmap.mmap(file.fileno(), CAPACITY)
+    except (OSError, OverflowError):
+        return None
+
+
+def _release_pages(memory: mmap.mmap, start: int, end: int) -> None:
+    if hasattr(mmap, "MADV_REMOVE") and start < end:
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_REMOVE, start, end - start)
+
+
+def _block_size(size: int) -> int:
+    return max(1 << (size - 1).bit_length(), mmap.PAGESIZE)
+
+
+class Writer:
+    """The sender's end: hands out blocks whose sizes are powers of two."""
+
+    def __init__(self, file: Connection | None) -> None:
+        self._file = file
+        self._memory = _mapped(file)
+        self._end = 0
+        self._free: dict[int, deque[int]] = defaultdict(deque)
+        self._block_sizes: dict[int, int] = {}
+        self._reserved: dict[int, int] = {}
+
+    def write(self, parts: Sequence[Any], size: int) -> Span | None:
+        """Copy `size` bytes into one block. None if shared memory is short."""
+        if self._memory is None or (offset := self._allocate(size)) is None:
+            return None
+        position = offset
+        for part in parts:
+            self._memory[position : position + len(part)] = part
+            position += len(part)
+        return Span(offset, size)
+
+    def _allocate(self, size: int) -> int | None:
+        block = _block_size(size)
+        if self._free[block]:
+            offset = self._free[block].pop()
+        elif self._end + block <= CAPACITY:
+            offset, self._end = self._end, self._end + block
+            self._block_sizes[offset] = block
+        else:
+            return None
+        if size > self._reserved.get(offset, 0) and hasattr(os, "posix_fallocate") and self._file is not None:
+            try:
+                # Writing to a page that the system cannot provide would kill the process with SIGBUS.
+                os.posix_fallocate(self._file.fileno(), offset, size)
+            except OSError:
+                self._free[block].appendleft(offset)
+                return None
+            self._reserved[offset] = size
+        return offset
+
+    def free(self, offsets: list[int]) -> None:
+        for offset in offsets:
+            block = self._block_sizes[offset]
+            if len(self._free[block]) < _WARM_BLOCKS:
+                self._free[block].append(offset)
+            elif self._memory is not None:
+                _release_pages(self._memory, offset, offset + block)
+                self._reserved.pop(offset, None)
+                self._free[block].appendleft(offset)
+
+
+class Reader:
+    """The receiver's end: lends out blocks, and notes when the last reference to one is gone."""
+
+    def __init__(self, file: Connection | None) -> None:
+        self._memory = _mapped(file)
+        self._lent: dict[int, tuple[int, weakref.ref[Any]]] = {}
+        self._dropped: deque[int] = deque()
+
+    def __bool__(self) -> bool:
+        return self._memory is not None
+
+    def lease(self, span: Span) -> memoryview:
+        offset, size = span
+        assert self._memory is not None
+        owner = numpy.frombuffer(self._memory, numpy.uint8, size, offset)
+        dropped = self._dropped
+        self._lent[offset] = size, weakref.ref(owner, lambda _: dropped.append(offset))
+        # numpy would link an array that is made from `owner` straight to the map, and let `owner` go.
+        return owner.data
+
+    def take_freed(self) -> list[int]:
+        freed = [self._dropped.popleft() for _ in range(len(self._dropped))]
+        for offset in freed:
+            del self._lent[offset]
+        return freed
+
+    def close(self) -> None:
+        """Once the sender is gone. Blocks still in use stay valid, and the map lasts as long as they do."""
+        memory, self._memory = self._memory, None
+        self.take_freed()
+        if memory is not None and self._lent:
+            start = 0
+            for offset, (size, _) in sorted(self._lent.items()):
+                _release_pages(memory, start, offset)
+                start = offset + _block_size(size)
+            _release_pages(memory, start, CAPACITY)

@@ -1,0 +1,137 @@
+"""What the processes say to each other.
+
+    main ── Begin, Credit, Call ──▶ worker ── Credit, Done ──▶ dispatcher
+    main ◀── Started, Items, End ── worker ◀── Items, End ──── dispatcher
+    main ── Begin, Call, Probe ──▶ dispatcher ── Started, End, Stuck ──▶ main
+
+A child is idle until `Begin`. It resets its graph, answers `Started`, and sends `Items`, one message for each credit,
+until `End` or `Failed`; then it is idle again. A `Begin` ends whatever epoch is under way, and receivers drop the
+messages of earlier epochs. There is no command to stop: the main process closes its end of the link, as its death does.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torchdata.dataloader2._resume.carry import Changes
+from torchdata.dataloader2._resume.replay import Mark, Progress
+from torchdata.dataloader2._run.profile import Row
+from torchdata.dataloader2._workers.errors import RemoteError
+from torchdata.dataloader2.random.seed_generator import SeedState
+from torchdata.dataloader2.utils.worker import InitFn, ResetFn, WorkerInfo
+
+# How many messages the dispatcher may send ahead to each worker.
+DISPATCH_WINDOW = 4
+
+
+@dataclass
+class Setup:
+    """A child's first message, or its argument under fork."""
+
+    info: WorkerInfo
+    datapipe: Any
+    # The pipe in a worker's graph that stands for the dispatched branch.
+    inbox: Any
+    init_fn: InitFn | None
+    reset_fn: ResetFn | None
+    # Whether to make each item only once it is wanted.
+    on_demand: bool
+    # How long the main process waits for a sign of life.
+    timeout: float | None
+
+
+class Begin(NamedTuple):
+    epoch: int
+    seeds: SeedState
+    # Pickled, so that a failure to load it is reported like any other.
+    iter_reset_fn: bytes | None
+    profile: bool
+    # For a resumed epoch.
+    changes: Changes | None = None
+    progress: Progress | None = None
+    fast_forward: bool | None = None
+
+
+class Credit(NamedTuple):
+    """Permits more messages, and hands back the blocks of shared memory that the consumer has dropped."""
+
+    epoch: int
+    messages: int
+    freed: list[int]
+
+
+class Call(NamedTuple):
+    """Pauses, resumes or limits the graph."""
+
+    action: str
+    fn: bytes | None
+    arguments: tuple[Any, ...] = ()
+
+
+class Done(NamedTuple):
+    """The worker needs no more items in this epoch."""
+
+    epoch: int
+
+
+class Probe(NamedTuple):
+    """The main process has long waited for one worker, while others wait for it. Is the dispatcher the cause?"""
+
+    epoch: int
+    awaited: int
+    stalled: list[int]
+
+
+class Stuck(NamedTuple):
+    """Yes: the awaited worker starves, because the next item is for a stalled one whose backlog is full."""
+
+    epoch: int
+    awaited: int
+    full: int
+    backlog: int
+
+
+class Alive(NamedTuple):
+    """Sent while there is nothing else to show for the time that passes."""
+
+
+class Summary(NamedTuple):
+    """What a graph carries into the next epoch."""
+
+    changes: Changes
+    loaded_caches: int
+
+
+class Started(NamedTuple):
+    epoch: int
+    before: Summary
+    # Whether a reset function returned another pipe.
+    grew: bool
+    # Whether `End` may tell anything new.
+    reports: bool
+
+
+class Inexact(NamedTuple):
+    """In place of `Started`: the shortcut to the saved position failed, and the graph is spoilt."""
+
+    epoch: int
+
+
+class Items(NamedTuple):
+    epoch: int
+    entries: list[Any]
+    marks: list[Mark]
+
+
+class End(NamedTuple):
+    epoch: int
+    after: Summary | None = None
+
+
+class Failed(NamedTuple):
+    # None if the child could not be set up. No error: the dispatcher has left this epoch.
+    epoch: int | None
+    error: RemoteError | None
+
+
+class Report(NamedTuple):
+    rows: list[Row]

@@ -1,0 +1,88 @@
+"""A worker process: runs its copy of the graph, and pushes the items to the main process."""
+
+import time
+
+from torchdata.dataloader2._resume import replay
+from torchdata.dataloader2._run import profile
+from torchdata.dataloader2._workers import channel, link
+from torchdata.dataloader2._workers.child import Child
+from torchdata.dataloader2._workers.errors import RemoteError
+from torchdata.dataloader2._workers.inbox import Abandoned
+from torchdata.dataloader2._workers.outbox import Outbox
+from torchdata.dataloader2._workers.protocol import Alive, Begin, Credit, End, Failed, Inexact, Setup
+from torchdata.dataloader2.random import global_state
+from torchdata.dataloader2.utils.worker import process_init_fn
+
+
+class Worker(Child):
+    def __init__(self, name: str, setup: Setup, main: channel.Channel, ends: list[link.End]) -> None:
+        self._inbox = setup.inbox
+        if self._inbox is not None:
+            self._inbox.connect(ends[1], setup.on_demand)
+        super().__init__(name, profile.WORKER, setup, process_init_fn(setup.datapipe, setup.info, setup.init_fn), main)
+        self._outbox = Outbox(main, ends[0], setup.on_demand)
+        self._epoch = -1
+        self._next_sign_of_life = 0.0
+
+    def _run(self, begin: Begin) -> None:
+        self._epoch = begin.epoch
+        outbox = self._outbox
+        outbox.open(begin.epoch)
+        if self._inbox is not None:
+            self._inbox.open(begin.epoch)
+        started = self._reset(begin, shared_seeds=False)
+        start = global_state.capture()
+        progress = begin.progress or replay.Progress()
+        try:
+            replay.replay_in_worker(self._pass, progress, begin.fast_forward, self._show_life)
+        except replay.ShortcutFailed:
+            self._main.send(Inexact(begin.epoch))
+            return
+        self._main.send(started)
+        items = self._pass.finish(lambda body: replay.marked(body, progress.items, start, outbox.mark))
+        put = outbox.put
+        self._await_credit()
+        for item in items:
+            if put(item):
+                del item
+                outbox.flush()
+                self._report()
+                self._await_credit()
+        self._report(force=True)
+        self._finish(End(begin.epoch, self._summary()))
+
+    def _await_credit(self) -> None:
+        outbox = self._outbox
+        self._receive(block=False)
+        while not outbox.flush() or outbox.credit <= 0 or self._is_paused:
+            self._receive(block=True)
+        outbox.restart_clock()
+
+    def _finish(self, last: End | Failed) -> None:
+        self._leave()
+        while not self._outbox.flush(last):
+            self._receive(block=True)
+
+    def _fail(self, error: RemoteError) -> None:
+        self._finish(Failed(self._epoch, error))
+
+    def _leave(self) -> None:
+        if self._inbox is not None:
+            self._inbox.close()
+
+    def _show_life(self) -> None:
+        if self._setup.timeout is not None and time.monotonic() >= self._next_sign_of_life:
+            self._next_sign_of_life = time.monotonic() + self._setup.timeout / 10
+            self._main.send(Alive())
+
+    def _receive(self, block: bool) -> None:
+        if not self._main.messages and (block or channel.wait([self._main.fd], timeout=0)):
+            self._main.read()
+        for command in self._main.take():
+            if isinstance(command, Begin):
+                self._next = command
+                raise Abandoned
+            if isinstance(command, Credit):
+                self._outbox.accept(command)
+            else:
+                self._obey(command)
