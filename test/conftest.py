@@ -46,6 +46,7 @@ def old_torchdata(shared_folder, old_wheel):
     with filelock.FileLock(f"{folder}.lock"):
         if not folder.exists():
             python("-m", "pip", "install", "--no-deps", "--python-version", version, "--target", folder, old_wheel)
+            (folder / "torchdata" / "_torchdata.so").unlink(missing_ok=True)
     probe = python("-c", "import torchdata.dataloader2", path=[folder], cwd=folder, check=False)
     if "torch.utils" in probe.stderr and probe.returncode:
         pytest.skip(f"torchdata 0.9.0 does not load on this torch: {probe.stderr.splitlines()[-1]}")
