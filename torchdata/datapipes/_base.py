@@ -58,18 +58,6 @@ class MapPipe(MapDataPipe[T_co]):
         return _configuration(self, MapDataPipe.getstate_hook)
 
 
-def no_length(pipe: object) -> TypeError:
-    """The error for `len(pipe)` where it is unknown."""
-    return TypeError(f"{type(pipe).__name__} instance doesn't have valid length")
-
-
-def declared_length(pipe: object, length: int) -> int:
-    """The `length` argument of a pipe, in which -1 means unknown."""
-    if length == -1:
-        raise no_length(pipe)
-    return length
-
-
 def publish(namespace: dict[str, Any]) -> None:
     """Make our classes and functions in a public module pickle under its name, so that files can move."""
     public = namespace["__name__"]

@@ -21,21 +21,21 @@ pytestmark = pytest.mark.filterwarnings("error")
 def test_a_guess_or_a_pass_is_refused_at_any_depth(build):
     source = Counting(["a", "b"])
     with pytest.raises(TypeError):
-        build(source)._known_length()
+        known_length(build(source))
     assert source.pulled == 0
 
 
 def test_exact_lengths_are_given():
-    assert numbers().header(4)._known_length() == 4
-    assert numbers().header(9)._known_length() == 6
-    assert Counting().header(5).set_length(5).header(3)._known_length() == 3
-    assert numbers().enumerate().to_map_datapipe()._known_length() == 6
+    assert known_length(numbers().header(4)) == 4
+    assert known_length(numbers().header(9)) == 6
+    assert known_length(Counting().header(5).set_length(5).header(3)) == 3
+    assert known_length(numbers().enumerate().to_map_datapipe()) == 6
 
 
 def test_a_loaded_map_knows_its_length():
     pipe = Counting("ab").enumerate().to_map_datapipe()
     assert pipe[0] == "a"
-    assert pipe._known_length() == 2
+    assert known_length(pipe) == 2
 
 
 def test_len_guesses_again_after_a_refusal():

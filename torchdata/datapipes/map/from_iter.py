@@ -9,7 +9,7 @@ from torch.utils.data import IterDataPipe
 
 from torchdata.datapipes._base import MapPipe
 from torchdata.datapipes.utils.arguments import check_callable
-from torchdata.datapipes.utils.lengths import known_length, refuse_if_exact_only
+from torchdata.datapipes.utils.lengths import refuse_if_exact_only
 
 _REMEDY = "to_map_datapipe needs `(key, value)` pairs; give a `key_value_fn` that makes them."
 
@@ -81,9 +81,6 @@ class IterToMapConverter(MapPipe[Any]):
                 stacklevel=2,
             )
         return len(self._loaded())
-
-    def _known_length(self) -> int:
-        return known_length(self)
 
 
 # The decorator would register it on MapDataPipe.

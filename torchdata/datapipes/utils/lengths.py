@@ -3,7 +3,7 @@
 from contextvars import ContextVar
 from typing import Any
 
-from torchdata.datapipes._base import no_length
+from torchdata.datapipes._base import Stage, T_co
 
 # The question has to reach our pipes through the `__len__` of any pipes in between, which take no argument.
 _exact_only: ContextVar[bool] = ContextVar("exact_only", default=False)
@@ -24,6 +24,18 @@ def refuse_if_exact_only(reason: str) -> None:
         raise TypeError(reason)
 
 
+def no_length(pipe: object) -> TypeError:
+    """The error for `len(pipe)` where it is unknown."""
+    return TypeError(f"{type(pipe).__name__} instance doesn't have valid length")
+
+
+def declared_length(pipe: object, length: int) -> int:
+    """The `length` argument of a pipe, in which -1 means unknown."""
+    if length == -1:
+        raise no_length(pipe)
+    return length
+
+
 def input_length(pipe: object, source: Any) -> int:
     """The length of `source`, an input of `pipe`. The error for an unknown one names both the cause and `pipe`."""
     try:
@@ -31,3 +43,10 @@ def input_length(pipe: object, source: Any) -> int:
     except TypeError as error:
         cause = str(error).rstrip(".") or f"{type(source).__name__} has no length"
         raise TypeError(f"{cause}, so this {no_length(pipe)}") from error
+
+
+class SameLength(Stage[T_co]):
+    """A stage that yields one item for each that it reads."""
+
+    def __len__(self) -> int:
+        return input_length(self, getattr(self, self._input))

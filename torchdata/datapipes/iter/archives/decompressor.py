@@ -11,10 +11,12 @@ from torch.utils.data import functional_datapipe
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from torchdata.datapipes._base import Stage
-from torchdata.datapipes.iter.archives.compression import decompressed, unpack_bz2, unpack_gzip, unpack_xz
-from torchdata.datapipes.iter.archives.loader import random_access
-from torchdata.datapipes.iter.archives.member import naming
-from torchdata.datapipes.iter.archives.streams import open_streams, parent_of_members, read_up_to, shown
+from torchdata.datapipes._io.compression import decompressed, unpack_bz2, unpack_gzip, unpack_xz
+from torchdata.datapipes._io.member import naming
+from torchdata.datapipes._io.pairs import open_streams
+from torchdata.datapipes._io.redaction import shown
+from torchdata.datapipes._io.seeking import random_access
+from torchdata.datapipes._io.streams import parent_of_members, read_up_to
 from torchdata.datapipes.iter.archives.zip_loader import ENTRY_MARK, open_zip
 
 

@@ -3,17 +3,13 @@
 import os
 import posixpath
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
 from typing import Any
 
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from torchdata.datapipes._base import Stage, declared_length
-from torchdata.datapipes.iter.archives.member import Member
-from torchdata.datapipes.iter.archives.streams import can_seek, open_streams, parent_of_members, spooled, unwrapped
-
-# Modules whose files seek backwards by unpacking again from the start.
-_SLOW_TO_SEEK = (Member.__module__, "zipfile", "gzip", "bz2", "lzma")
+from torchdata.datapipes._base import Stage
+from torchdata.datapipes._io.pairs import open_streams
+from torchdata.datapipes.utils.lengths import declared_length
 
 
 class Loader(Stage[tuple[str, StreamWrapper]]):
@@ -39,13 +35,3 @@ class Loader(Stage[tuple[str, StreamWrapper]]):
 def member_path(archive_path: str, name: str) -> str:
     """The path of a member. It stays below the archive's, since caches and savers write to such paths."""
     return os.path.join(archive_path, posixpath.normpath("/" + name).lstrip("/"))
-
-
-@contextmanager
-def random_access(stream: Any) -> Iterator[StreamWrapper]:
-    """Like `parent_of_members`, but of a copy where `stream` cannot seek cheaply."""
-    if not can_seek(stream) or type(unwrapped(stream)).__module__ in _SLOW_TO_SEEK:
-        with closing(stream):
-            stream = spooled(stream)
-    with parent_of_members(stream) as parent:
-        yield parent

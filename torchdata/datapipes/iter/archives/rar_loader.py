@@ -13,10 +13,11 @@ from typing import Any
 from torch.utils.data import functional_datapipe
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
+from torchdata.datapipes._io.member import Chunks, Member, naming, read_and_close
+from torchdata.datapipes._io.redaction import shown
+from torchdata.datapipes._io.streams import can_seek, parent_of_members, unwrapped
 from torchdata.datapipes._optional import require
 from torchdata.datapipes.iter.archives.loader import Loader, member_path
-from torchdata.datapipes.iter.archives.member import Chunks, Member, chunks_of, naming
-from torchdata.datapipes.iter.archives.streams import can_seek, parent_of_members, shown, unwrapped
 
 
 def _rarfile() -> Any:
@@ -74,7 +75,7 @@ def _content(path: str, archive: Any, entry: Any) -> Chunks:
     if entry.needs_password():
         raise _encrypted(path)
     try:
-        yield from chunks_of(archive.open(entry))
+        yield from read_and_close(archive.open(entry))
     except rarfile.RarCannotExec as error:
         raise rarfile.RarCannotExec(
             f"Cannot read {shown(path)}: it is compressed, and no program to unpack it was found. "

@@ -6,9 +6,9 @@ from typing import Any
 from torch.utils.data import functional_datapipe
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from torchdata.datapipes.iter.archives.compression import Codec, decompressed, unpack_bz2, unpack_xz
+from torchdata.datapipes._io.compression import Codec, decompressed, unpack_bz2, unpack_xz
+from torchdata.datapipes._io.streams import parent_of_members
 from torchdata.datapipes.iter.archives.loader import Loader
-from torchdata.datapipes.iter.archives.streams import parent_of_members
 
 
 def _only_member(path: str, stream: Any, suffix: str, codec: Codec) -> Iterator[tuple[str, StreamWrapper]]:

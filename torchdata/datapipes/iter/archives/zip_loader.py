@@ -12,9 +12,11 @@ from typing import Any
 from torch.utils.data import functional_datapipe
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from torchdata.datapipes.iter.archives.loader import Loader, member_path, random_access
-from torchdata.datapipes.iter.archives.member import Chunks, Member, chunks_of, naming
-from torchdata.datapipes.iter.archives.streams import read_up_to, shown
+from torchdata.datapipes._io.member import Chunks, Member, naming, read_and_close
+from torchdata.datapipes._io.redaction import shown
+from torchdata.datapipes._io.seeking import random_access
+from torchdata.datapipes._io.streams import read_up_to
+from torchdata.datapipes.iter.archives.loader import Loader, member_path
 
 ENTRY_MARK = b"PK\x03\x04"
 _DIRECTORY_MARK = b"PK\x01\x02"
@@ -60,7 +62,7 @@ def _content(path: str, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Chu
             f"Cannot read {shown(path)}: it is encrypted. `decompress()` yields the ZipFile, which takes a password."
         )
     try:
-        yield from chunks_of(archive.open(entry))
+        yield from read_and_close(archive.open(entry))
     except NotImplementedError as error:
         raise NotImplementedError(
             f"Cannot read {shown(path)}: {error} (method {entry.compress_type}). Pack it again with plain deflate."

@@ -9,11 +9,11 @@ from typing import Any
 from torch.utils.data import IterDataPipe, functional_datapipe
 
 from torchdata.datapipes._base import Pipe
+from torchdata.datapipes._io.digests import Digests, checked_hash_type
+from torchdata.datapipes._io.writing import checked_path, destination, write_mode
 from torchdata.datapipes.iter.cache.folder import Entries, Filling
-from torchdata.datapipes.iter.cache.graph import upstream_of
 from torchdata.datapipes.iter.cache.locking import LockTimeout
-from torchdata.datapipes.iter.storage.hashing import Digests, checked_hash_type
-from torchdata.datapipes.iter.storage.writing import checked_path, destination, write_mode
+from torchdata.datapipes.utils.topology import upstream_of
 
 
 @functional_datapipe("on_disk_cache")

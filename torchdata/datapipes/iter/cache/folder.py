@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
+from torchdata.datapipes._io.digests import Digests
+from torchdata.datapipes._io.writing import Draft, is_draft, write_data
 from torchdata.datapipes.iter.cache.locking import locked
-from torchdata.datapipes.iter.storage.hashing import Digests
-from torchdata.datapipes.iter.storage.writing import Draft, is_draft, write_data
 
 _LIST = ".torchdata_list"
 _LOCK = ".torchdata_lock"

@@ -4,15 +4,13 @@ import itertools
 from collections import deque
 from collections.abc import Iterator
 from numbers import Real
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from torch.utils.data import IterDataPipe, functional_datapipe
 
-from torchdata.datapipes._base import Pipe
+from torchdata.datapipes._base import Pipe, T_co
 from torchdata.datapipes.iter.cache.footprint import footprint
-from torchdata.datapipes.iter.cache.graph import upstream_of
-
-T_co = TypeVar("T_co", covariant=True)
+from torchdata.datapipes.utils.topology import upstream_of
 
 _MEGABYTE = 1 << 20
 # An item's place among the kept items, and its size's place beside it.

@@ -8,7 +8,8 @@ from typing import Any
 
 from torch.utils.data import DataChunk, IterDataPipe, functional_datapipe
 
-from torchdata.datapipes.iter.items.bases import SameLength, Shuffling
+from torchdata.datapipes.iter.items.shuffling import Shuffling
+from torchdata.datapipes.utils.lengths import SameLength
 
 
 def batches(items: Iterable[Any], size: int) -> Iterator[list[Any]]:

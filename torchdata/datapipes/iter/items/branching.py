@@ -10,9 +10,8 @@ from torch.utils.data import IterDataPipe, functional_datapipe
 
 from torchdata.datapipes._base import Pipe, T_co
 from torchdata.datapipes._torch import ChildDataPipe, DemuxContainer, ForkContainer
-from torchdata.datapipes.iter.items.bases import SameLength
 from torchdata.datapipes.utils.arguments import as_integer
-from torchdata.datapipes.utils.lengths import input_length
+from torchdata.datapipes.utils.lengths import SameLength, input_length
 from torchdata.datapipes.utils.unzipping import column_of, kept_columns
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import IterDataPipe, functional_datapipe
 
-from torchdata.datapipes.iter.items.bases import SameLength
+from torchdata.datapipes.utils.lengths import SameLength
 
 
 def _as_set(indices: Hashable | list[Hashable]) -> set[Hashable]:

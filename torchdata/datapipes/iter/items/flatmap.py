@@ -6,11 +6,11 @@ from typing import Any
 from torch.utils.data import IterDataPipe, functional_datapipe
 
 from torchdata.datapipes._base import Stage, T_co
-from torchdata.datapipes.iter.items.bases import Shuffling
 from torchdata.datapipes.iter.items.batching import batches
 from torchdata.datapipes.iter.items.columns import check_function, reading, selector
+from torchdata.datapipes.iter.items.shuffling import Shuffling
 from torchdata.datapipes.utils.arguments import at_least, check_callable
-from torchdata.datapipes.utils.lengths import input_length, known_length, refuse_if_exact_only
+from torchdata.datapipes.utils.lengths import input_length, refuse_if_exact_only
 
 _END: Any = object()
 
@@ -111,9 +111,6 @@ class ShuffledFlatMapper(Shuffling[T_co]):
         input_length(self, self.datapipe)
         expand = _expander(None, self.input_col)
         return sum(input_length(self, expand(item)) for item in self.datapipe)
-
-    def _known_length(self) -> int:
-        return known_length(self)
 
 
 @functional_datapipe("map_batches")

@@ -10,7 +10,7 @@ from torch.utils.data import IterDataPipe, functional_datapipe
 
 from torchdata.datapipes._base import Stage, T_co
 from torchdata.datapipes.utils.arguments import at_least
-from torchdata.datapipes.utils.lengths import known_length, refuse_if_exact_only
+from torchdata.datapipes.utils.lengths import refuse_if_exact_only
 
 
 @functional_datapipe("header")
@@ -46,9 +46,6 @@ class Header(Stage[T_co]):
             )
             return self.limit
         return available if self.limit is None else min(available, self.limit)
-
-    def _known_length(self) -> int:
-        return known_length(self)
 
 
 @functional_datapipe("set_length")

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.utils.data import IterDataPipe, functional_datapipe
 
-from torchdata.datapipes.iter.items.bases import SameLength
 from torchdata.datapipes.utils.arguments import as_integer
+from torchdata.datapipes.utils.lengths import SameLength
 
 
 @functional_datapipe("enumerate")

@@ -9,9 +9,9 @@ from typing import Any
 from torch.utils.data import IterDataPipe, functional_datapipe
 
 from torchdata.datapipes._base import T_co
-from torchdata.datapipes.iter.items.bases import SameLength
 from torchdata.datapipes.iter.items.columns import check_function, mapping, output_column
 from torchdata.datapipes.utils.arguments import at_least
+from torchdata.datapipes.utils.lengths import SameLength
 
 
 @functional_datapipe("threadpool_map")

@@ -9,7 +9,8 @@ from typing import Any
 from torch.utils.data import functional_datapipe
 
 from torchdata.datapipes._base import Stage
-from torchdata.datapipes.iter.archives.streams import open_streams, shown
+from torchdata.datapipes._io.pairs import open_streams
+from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes.iter.records.csv_rows import dialect_of, read_rows
 from torchdata.datapipes.iter.records.text import check_codec, read_lines
 from torchdata.datapipes.utils.arguments import at_least

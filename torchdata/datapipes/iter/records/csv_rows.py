@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from torchdata.datapipes.iter.archives.streams import shown
+from torchdata.datapipes._io.redaction import shown
 
 # Bounds the memory that a stray quote in a huge file can take.
 MAX_FIELD_CHARACTERS = 1 << 28

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch.utils.data import functional_datapipe
 
-from torchdata.datapipes._base import Stage
-from torchdata.datapipes.iter.archives.streams import open_streams, shown
+from torchdata.datapipes._io.pairs import open_streams
+from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes.iter.records.text import BOM, decoded_as_opened
-from torchdata.datapipes.utils.lengths import input_length
+from torchdata.datapipes.utils.lengths import SameLength
 
 
 def _advice(error: json.JSONDecodeError) -> str:
@@ -27,7 +27,7 @@ def _advice(error: json.JSONDecodeError) -> str:
 
 
 @functional_datapipe("parse_json_files")
-class JsonParser(Stage[tuple[str, Any]]):
+class JsonParser(SameLength[tuple[str, Any]]):
     """Yields `(path, value)` for each `(path, stream)` that holds one JSON value, and closes the stream.
 
     >>> import io
@@ -55,6 +55,3 @@ class JsonParser(Stage[tuple[str, Any]]):
     def _process(self, items: Iterable[Any]) -> Iterator[tuple[str, Any]]:
         for path, stream in open_streams(self, items):
             yield path, self._parse(path, stream)
-
-    def __len__(self) -> int:
-        return input_length(self, self.source_datapipe)

@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import functional_datapipe
 
 from torchdata.datapipes._base import Stage
-from torchdata.datapipes.iter.archives.streams import open_streams, type_names
+from torchdata.datapipes._io.pairs import is_pair, open_streams, type_names
 from torchdata.datapipes.iter.records.text import check_codec, read_lines
 from torchdata.datapipes.utils.arguments import at_least, check_callable
 
@@ -82,7 +82,7 @@ class ParagraphAggregator(Stage[tuple[str, Any]]):
         current: Any = None
         lines: list[Any] = []
         for item in items:
-            if not (isinstance(item, (tuple, list)) and len(item) == 2):
+            if not is_pair(item):
                 raise TypeError(
                     f"ParagraphAggregator takes (path, line) pairs, but got {type_names(item)}. "
                     "Use `readlines(return_path=True)`."

@@ -7,9 +7,10 @@ from typing import Any
 from torch.utils.data import functional_datapipe
 
 from torchdata.datapipes._base import Stage
-from torchdata.datapipes.iter.archives.loader import random_access
-from torchdata.datapipes.iter.archives.member import naming
-from torchdata.datapipes.iter.archives.streams import open_streams, shown
+from torchdata.datapipes._io.member import naming
+from torchdata.datapipes._io.pairs import open_streams
+from torchdata.datapipes._io.redaction import shown
+from torchdata.datapipes._io.seeking import random_access
 from torchdata.datapipes.iter.records.tables import arrow, check_arguments, chosen_columns, table_of
 
 

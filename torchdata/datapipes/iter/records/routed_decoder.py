@@ -7,11 +7,11 @@ from typing import Any
 import torch.utils.data.datapipes.iter as torch_pipes
 from torch.utils.data import IterDataPipe, functional_datapipe
 
-from torchdata.datapipes._base import Stage
-from torchdata.datapipes.iter.archives.streams import shown, type_names
+from torchdata.datapipes._io.pairs import is_pair, type_names
+from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes.iter.records.handlers import Handler, basichandlers, extension_extract_fn, imagehandler
 from torchdata.datapipes.utils.arguments import check_callable
-from torchdata.datapipes.utils.lengths import input_length
+from torchdata.datapipes.utils.lengths import SameLength
 
 
 def _add_place(error: Exception, place: str) -> None:
@@ -25,7 +25,7 @@ def _add_place(error: Exception, place: str) -> None:
 
 
 # A name of its own lets a checkpoint open on a torch where `RoutedDecoder` is another class.
-class _RoutedDecoder(Stage[tuple[str, Any]]):
+class _RoutedDecoder(SameLength[tuple[str, Any]]):
     """Yields `(path, value)` for each `(path, stream or bytes)`, decoded by the first handler that takes it.
 
     >>> files = IterableWrapper([("0.cls", b"7"), ("0.json", b'{"a": 1}'), ("0.bin", b"raw")])
@@ -71,7 +71,7 @@ class _RoutedDecoder(Stage[tuple[str, Any]]):
 
     def _process(self, items: Iterable[Any]) -> Iterator[tuple[str, Any]]:
         for item in items:
-            if not (isinstance(item, (tuple, list)) and len(item) == 2):
+            if not is_pair(item):
                 raise TypeError(f"RoutedDecoder takes (path, stream or bytes) pairs, but got {type_names(item)}.")
             path, data = item
             try:
@@ -80,9 +80,6 @@ class _RoutedDecoder(Stage[tuple[str, Any]]):
                 _add_place(error, f"(while decoding {shown(path)})")
                 raise
             yield path, value
-
-    def __len__(self) -> int:
-        return input_length(self, self.datapipe)
 
 
 RoutedDecoder: Any = getattr(torch_pipes, "RoutedDecoder", _RoutedDecoder)

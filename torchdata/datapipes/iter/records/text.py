@@ -8,7 +8,8 @@ from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import Any
 
-from torchdata.datapipes.iter.archives.streams import CHUNK_BYTES, is_text, read_up_to, shown, unwrapped
+from torchdata.datapipes._io.redaction import shown
+from torchdata.datapipes._io.streams import CHUNK_BYTES, is_text, read_up_to, unwrapped
 
 BOM = "\ufeff"
 # UTF-32 comes first, because its little-endian mark begins with UTF-16's.

@@ -8,9 +8,11 @@ from typing import Any
 
 from torch.utils.data import functional_datapipe
 
-from torchdata.datapipes._base import Stage, declared_length
+from torchdata.datapipes._base import Stage
+from torchdata.datapipes._io.pairs import open_streams
+from torchdata.datapipes._io.redaction import shown
+from torchdata.datapipes._io.streams import read_up_to
 from torchdata.datapipes._optional import require
-from torchdata.datapipes.iter.archives.streams import open_streams, read_up_to, shown
 from torchdata.datapipes.iter.records.tfrecord_example import (
     BadRecord,
     TFRecordExample,
@@ -19,6 +21,7 @@ from torchdata.datapipes.iter.records.tfrecord_example import (
     message_classes,
     parse_example,
 )
+from torchdata.datapipes.utils.lengths import declared_length
 
 # protobuf's own limit for a message.
 MAX_RECORD_BYTES = 2**31 - 1

@@ -2,18 +2,17 @@
 
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from torch.utils.data import IterDataPipe, functional_datapipe
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from torchdata.datapipes._base import declared_length
+from torchdata.datapipes._base import T_co
+from torchdata.datapipes._io.redaction import Redaction
 from torchdata.datapipes._optional import require
 from torchdata.datapipes.iter.storage.clients import ClientStage, split_object_url
 from torchdata.datapipes.iter.storage.http_client import resumable_body
-from torchdata.datapipes.iter.storage.redaction import Redaction
-
-T_co = TypeVar("T_co", covariant=True)
+from torchdata.datapipes.utils.lengths import SameLength, declared_length
 
 _PROVIDERS = ("ais", "aws", "s3", "gcp", "gs", "azure", "oci")
 
@@ -60,7 +59,7 @@ class AISFileLister(_AISStage[str]):
 
 
 @functional_datapipe("load_files_by_ais")
-class AISFileLoader(_AISStage[tuple[str, StreamWrapper]]):
+class AISFileLoader(_AISStage[tuple[str, StreamWrapper]], SameLength[tuple[str, StreamWrapper]]):
     """Yield `(url, stream)` for each "ais://bucket/object", from the cluster whose endpoint is `url`.
 
     >>> list(IterableWrapper(["ais://bucket"]).load_files_by_ais("http://127.0.0.1:8080"))
@@ -77,9 +76,6 @@ class AISFileLoader(_AISStage[tuple[str, StreamWrapper]]):
                 get = partial(_get, self._client().bucket(bucket, provider).object(key))
                 body = resumable_body(url, get({}), get)
             yield url, StreamWrapper(body)
-
-    def __len__(self) -> int:
-        return len(self.source_datapipe)  # type: ignore[arg-type]
 
 
 def _get(ais_object: Any, headers: dict[str, str]) -> Any:

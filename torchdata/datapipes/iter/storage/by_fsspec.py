@@ -12,17 +12,11 @@ from torch.utils.data import IterDataPipe, functional_datapipe
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from torchdata.datapipes._base import Stage
+from torchdata.datapipes._io.redaction import Redaction
+from torchdata.datapipes._io.writing import destination, draft_name, gathered, replacing, write_data, write_mode
 from torchdata.datapipes.iter.storage.listing import Masks, matches, roots_pipe
 from torchdata.datapipes.iter.storage.opening import opened
-from torchdata.datapipes.iter.storage.redaction import Redaction
-from torchdata.datapipes.iter.storage.writing import (
-    destination,
-    draft_name,
-    gathered,
-    replacing,
-    write_data,
-    write_mode,
-)
+from torchdata.datapipes.utils.lengths import SameLength
 
 # File systems that show a file while it is written, and rename over another cheaply.
 _RENAMING = frozenset({"memory", "sftp", "hdfs"})
@@ -80,7 +74,7 @@ def _url_of(name: str, root: str, path: str) -> str:
 
 
 @functional_datapipe("open_files_by_fsspec")
-class FSSpecFileOpener(Stage[tuple[str, StreamWrapper]]):
+class FSSpecFileOpener(SameLength[tuple[str, StreamWrapper]]):
     """Yield `(url, stream)` for each URL. `kwargs` go to the file system and `kwargs_for_open` to its `open`.
 
     >>> urls = IterableWrapper([("memory://greeting", "hello")]).save_by_fsspec()
@@ -111,12 +105,9 @@ class FSSpecFileOpener(Stage[tuple[str, StreamWrapper]]):
             vars(stream)["_file_system"] = fs
             yield url, stream
 
-    def __len__(self) -> int:
-        return len(self.source_datapipe)  # type: ignore[arg-type]
-
 
 @functional_datapipe("save_by_fsspec")
-class FSSpecSaver(Stage[str]):
+class FSSpecSaver(SameLength[str]):
     """Write each `(name, data)` pair to the URL `filepath_fn(name)`, or `name`, and yield that URL.
 
     >>> list(IterableWrapper([("a", b"data")]).save_by_fsspec("wb", "memory://saved/{}.bin".format))
@@ -177,9 +168,6 @@ class FSSpecSaver(Stage[str]):
                 except BaseException:
                     _abandon_upload(file)
                     raise
-
-    def __len__(self) -> int:
-        return len(self.source_datapipe)  # type: ignore[arg-type]
 
 
 def _abandon_upload(file: Any) -> None:

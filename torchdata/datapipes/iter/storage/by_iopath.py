@@ -4,19 +4,19 @@ import importlib.util
 import os
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from torch.utils.data import IterDataPipe, functional_datapipe
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
+from torchdata.datapipes._base import T_co
+from torchdata.datapipes._io.redaction import Redaction
+from torchdata.datapipes._io.writing import destination, gathered, replacing, write_data, write_mode
 from torchdata.datapipes._optional import require
 from torchdata.datapipes.iter.storage.clients import ClientStage
 from torchdata.datapipes.iter.storage.listing import Masks, matches, roots_pipe
 from torchdata.datapipes.iter.storage.opening import opened
-from torchdata.datapipes.iter.storage.redaction import Redaction
-from torchdata.datapipes.iter.storage.writing import destination, gathered, replacing, write_data, write_mode
-
-T_co = TypeVar("T_co", covariant=True)
+from torchdata.datapipes.utils.lengths import SameLength
 
 
 class _IoPathStage(ClientStage[T_co]):
@@ -83,7 +83,7 @@ class IoPathFileLister(_IoPathStage[str]):
 
 
 @functional_datapipe("open_files_by_iopath")
-class IoPathFileOpener(_IoPathStage[tuple[str, StreamWrapper]]):
+class IoPathFileOpener(_IoPathStage[tuple[str, StreamWrapper]], SameLength[tuple[str, StreamWrapper]]):
     """Yield `(path, stream)` for each path. `pathmgr` and `handler` are as in `IoPathFileLister`.
 
     >>> paths = IterableWrapper([("a.txt", "hello")]).save_to_disk()
@@ -102,12 +102,9 @@ class IoPathFileOpener(_IoPathStage[tuple[str, StreamWrapper]]):
         for path in items:
             yield path, opened(partial(self.pathmgr.open, os.fspath(path)), self.mode, Redaction(path))
 
-    def __len__(self) -> int:
-        return len(self.source_datapipe)  # type: ignore[arg-type]
-
 
 @functional_datapipe("save_by_iopath")
-class IoPathSaver(_IoPathStage[str]):
+class IoPathSaver(_IoPathStage[str], SameLength[str]):
     """Write each `(name, data)` pair to `filepath_fn(name)`, or `name`, and yield that path.
 
     >>> list(IterableWrapper([("a", "text")]).save_by_iopath(filepath_fn="out/{}.txt".format))
@@ -145,6 +142,3 @@ class IoPathSaver(_IoPathStage[str]):
         elif not os.path.isfile(local := self.pathmgr.get_local_path(path)):
             with replacing(local) as draft, open(draft, self.mode) as file:
                 write_data(file, data, self.mode, path)
-
-    def __len__(self) -> int:
-        return len(self.source_datapipe)  # type: ignore[arg-type]

@@ -2,12 +2,10 @@
 
 import os
 import re
-from typing import Any, TypeVar
+from typing import Any
 
-from torchdata.datapipes._base import Stage
-from torchdata.datapipes.iter.storage.redaction import public_name
-
-T_co = TypeVar("T_co", covariant=True)
+from torchdata.datapipes._base import Stage, T_co
+from torchdata.datapipes._io.redaction import public_name
 
 
 class ClientStage(Stage[T_co]):

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from torchdata.datapipes._io.redaction import causes
 from torchdata.datapipes._optional import require
-from torchdata.datapipes.iter.storage.redaction import causes
 
 _READ_BYTES = 1 << 18
 # The pause before each try to resume. New bytes start the series again.

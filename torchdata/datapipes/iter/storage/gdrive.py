@@ -7,8 +7,8 @@ from email.utils import collapse_rfc2231_value
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlencode, urljoin, urlsplit
 
+from torchdata.datapipes._io.redaction import public_name
 from torchdata.datapipes.iter.storage.http_client import HttpClient
-from torchdata.datapipes.iter.storage.redaction import public_name
 
 _HOSTS = frozenset({"drive.google.com", "docs.google.com", "drive.usercontent.google.com"})
 _LONGEST_PAGE_BYTES = 1 << 20

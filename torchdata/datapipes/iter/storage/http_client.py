@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from http import HTTPStatus
 from typing import Any
 
+from torchdata.datapipes._io.redaction import Redaction, causes, error_like, public_name
 from torchdata.datapipes.iter.storage.content_encoding import decoded
 from torchdata.datapipes.iter.storage.download import CannotResume, ChunkStream, Download, Reply, failure_reason
-from torchdata.datapipes.iter.storage.redaction import Redaction, causes, error_like, public_name
 
 DEFAULT_TIMEOUT_SECONDS = 60
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}

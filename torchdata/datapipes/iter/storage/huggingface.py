@@ -5,9 +5,10 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from torchdata.datapipes._base import Pipe, no_length
+from torchdata.datapipes._base import Pipe
+from torchdata.datapipes._io.redaction import Redaction
 from torchdata.datapipes._optional import require
-from torchdata.datapipes.iter.storage.redaction import Redaction
+from torchdata.datapipes.utils.lengths import no_length
 
 
 class HuggingFaceHubReader(Pipe[Any]):

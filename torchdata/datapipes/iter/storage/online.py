@@ -10,12 +10,12 @@ from typing import IO, Any
 from torch.utils.data import IterDataPipe, functional_datapipe
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from torchdata.datapipes._base import Stage
 from torchdata.datapipes.iter.storage.gdrive import is_drive_link, open_drive_file
 from torchdata.datapipes.iter.storage.http_client import HttpClient
+from torchdata.datapipes.utils.lengths import SameLength
 
 
-class _UrlReader(Stage[tuple[str, StreamWrapper]]):
+class _UrlReader(SameLength[tuple[str, StreamWrapper]]):
     _run_state = ("_skipped",)
     # A disk cache watches this count, so that it does not record an entry with a file missing.
     _skipped = 0
@@ -53,9 +53,6 @@ class _UrlReader(Stage[tuple[str, StreamWrapper]]):
                     warnings.warn(f"{str(error).removesuffix('.')}, skipping...", stacklevel=1)
                 else:
                     yield name, StreamWrapper(body)
-
-    def __len__(self) -> int:
-        return len(self.source_datapipe)  # type: ignore[arg-type]
 
 
 @functional_datapipe("read_from_http")

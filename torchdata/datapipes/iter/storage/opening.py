@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from torchdata.datapipes.iter.storage.redaction import RedactedFile, Redaction
+from torchdata.datapipes._io.redaction import RedactedFile, Redaction
 
 
 def opened(open_file: Callable[[str], Any], mode: str, redaction: Redaction) -> StreamWrapper:

@@ -5,19 +5,18 @@ import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 from torch.utils.data import IterDataPipe, functional_datapipe
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from torchdata.datapipes._base import declared_length
+from torchdata.datapipes._base import T_co
+from torchdata.datapipes._io.redaction import Redaction
 from torchdata.datapipes._optional import require
 from torchdata.datapipes.iter.storage.clients import ClientStage, split_object_url
 from torchdata.datapipes.iter.storage.download import Download, Reply, failure_reason, progress
 from torchdata.datapipes.iter.storage.listing import Masks, matches
-from torchdata.datapipes.iter.storage.redaction import Redaction
-
-T_co = TypeVar("T_co", covariant=True)
+from torchdata.datapipes.utils.lengths import SameLength, declared_length
 
 _DEFAULT_BUFFER_BYTES = 128 << 20
 # Below this, parallel parts cost more in requests than they save.
@@ -100,7 +99,7 @@ class S3FileLister(_S3Stage[str]):
 
 
 @functional_datapipe("load_files_by_s3")
-class S3FileLoader(_S3Stage[tuple[str, StreamWrapper]]):
+class S3FileLoader(_S3Stage[tuple[str, StreamWrapper]], SameLength[tuple[str, StreamWrapper]]):
     """Download each "s3://bucket/key" and yield `(url, stream)`. The stream can seek.
 
     >>> list(IterableWrapper(["bucket/key"]).load_files_by_s3())
@@ -151,6 +150,3 @@ class S3FileLoader(_S3Stage[tuple[str, StreamWrapper]]):
                     client.download_fileobj(bucket, key, file, Callback=advance)
         file.seek(0)
         return stream
-
-    def __len__(self) -> int:
-        return len(self.source_datapipe)  # type: ignore[arg-type]

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch.utils.data import IterDataPipe, functional_datapipe
 
-from torchdata.datapipes._base import Stage
-from torchdata.datapipes.iter.storage.writing import destination, replacing, write_data, write_mode
+from torchdata.datapipes._io.writing import destination, replacing, write_data, write_mode
+from torchdata.datapipes.utils.lengths import SameLength
 
 
 @functional_datapipe("save_to_disk")
-class Saver(Stage[str]):
+class Saver(SameLength[str]):
     """Write each `(name, data)` pair to the file `filepath_fn(name)`, or `name`, and yield that path.
 
     >>> list(IterableWrapper([("a", "text")]).save_to_disk(filepath_fn="out/{}.txt".format))
@@ -33,6 +33,3 @@ class Saver(Stage[str]):
             with replacing(path) as draft, open(draft, self.mode) as file:
                 write_data(file, data, self.mode, path)
             yield path
-
-    def __len__(self) -> int:
-        return len(self.source_datapipe)  # type: ignore[arg-type]

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from torchdata.datapipes.iter.archives.streams import can_seek, is_text, parent_of_members, shown
+from torchdata.datapipes._io.redaction import shown
+from torchdata.datapipes._io.streams import can_seek, is_text, parent_of_members
 from torchdata.datapipes.iter.tar.compression import compression_of, unpacker
 from torchdata.datapipes.iter.tar.forward import ForwardArchive, ForwardFile
 from torchdata.datapipes.iter.tar.headers import Header

@@ -6,10 +6,10 @@ import tarfile
 from collections.abc import Callable
 from typing import Any
 
+from torchdata.datapipes._io.compression import unpack_bz2, unpack_xz
+from torchdata.datapipes._io.member import Chunks
+from torchdata.datapipes._io.streams import CHUNK_BYTES
 from torchdata.datapipes._optional import require
-from torchdata.datapipes.iter.archives.compression import unpack_bz2, unpack_xz
-from torchdata.datapipes.iter.archives.member import Chunks
-from torchdata.datapipes.iter.archives.streams import CHUNK_BYTES
 
 # By the names that `tarfile` gives them in a mode.
 _SIGNATURES = {

@@ -11,12 +11,13 @@ from typing import Any, Literal
 from torch.utils.data import functional_datapipe
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from torchdata.datapipes._base import Stage, declared_length
-from torchdata.datapipes.iter.archives.streams import type_names
+from torchdata.datapipes._base import Stage
+from torchdata.datapipes._io.pairs import type_names
 from torchdata.datapipes.iter.tar.archive import ArchiveReader, Batch
 from torchdata.datapipes.iter.tar.compression import COMPRESSIONS
 from torchdata.datapipes.iter.tar.index import Index
 from torchdata.datapipes.iter.tar.names import Visit, folder_of, split_names, traced
+from torchdata.datapipes.utils.lengths import declared_length
 
 
 def _compression_in(mode: str) -> str | None:

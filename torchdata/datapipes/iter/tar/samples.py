@@ -7,7 +7,8 @@ from typing import Any
 from torch.utils.data import functional_datapipe
 
 from torchdata.datapipes._base import Stage
-from torchdata.datapipes.iter.archives.streams import shown, type_names
+from torchdata.datapipes._io.pairs import type_names
+from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes.iter.tar.names import Visit, key_length
 
 

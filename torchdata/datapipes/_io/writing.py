@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
-from torchdata.datapipes.iter.storage.redaction import public_name
+from torchdata.datapipes._io.pairs import is_pair
+from torchdata.datapipes._io.redaction import public_name
 
 _CHUNK_BYTES = 1 << 20
 _GATHERED_IN_MEMORY_BYTES = 32 << 20
@@ -23,7 +24,7 @@ def write_mode(mode: str) -> str:
 
 def destination(item: Any, filepath_fn: Callable[[Any], Any] | None, stage: object) -> tuple[Any, Any]:
     """The path and the data of an item that is to be saved."""
-    if not isinstance(item, (tuple, list)) or len(item) != 2:
+    if not is_pair(item):
         raise TypeError(f"{type(stage).__name__} needs (name, data) pairs, but got a {type(item).__name__}.")
     name, data = item
     return checked_path(name if filepath_fn is None else filepath_fn(name), stage), data

@@ -1,12 +1,12 @@
-"""The stream that every loader here yields: opened on first read, and naming its file in errors."""
+"""The stream that the zip, rar and decompressing pipes yield: opened on first read, and naming its file in errors."""
 
 import io
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from torchdata.datapipes.iter.archives.streams import CHUNK_BYTES, shown
-from torchdata.datapipes.iter.storage.redaction import error_like
+from torchdata.datapipes._io.redaction import error_like, shown
+from torchdata.datapipes._io.streams import CHUNK_BYTES
 
 Chunks = Generator[bytes, None, None]
 
@@ -31,7 +31,7 @@ def naming(path: object) -> Iterator[None]:
         _raise_named(path, error)
 
 
-def chunks_of(file: Any) -> Chunks:
+def read_and_close(file: Any) -> Chunks:
     with file:
         while chunk := file.read(CHUNK_BYTES):
             yield chunk

@@ -1,4 +1,4 @@
-"""Stages that several pipes of this family build on."""
+"""The base of the stages that shuffle."""
 
 import random
 from typing import TypeVar
@@ -7,16 +7,8 @@ import torch
 from torch.utils.data import IterDataPipe
 
 from torchdata.datapipes._base import Stage, T_co
-from torchdata.datapipes.utils.lengths import input_length
 
 _Self = TypeVar("_Self", bound="Shuffling")
-
-
-class SameLength(Stage[T_co]):
-    """A stage that yields one item for each that it reads."""
-
-    def __len__(self) -> int:
-        return input_length(self, getattr(self, self._input))
 
 
 class Shuffling(Stage[T_co]):

@@ -7,8 +7,9 @@ from typing import Any
 
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from torchdata.datapipes.iter.archives.member import Chunks, Member
-from torchdata.datapipes.iter.archives.streams import CHUNK_BYTES, can_seek, shown
+from torchdata.datapipes._io.member import Chunks, Member
+from torchdata.datapipes._io.redaction import shown
+from torchdata.datapipes._io.streams import CHUNK_BYTES, can_seek
 
 Codec = Callable[[Any], Chunks]
 

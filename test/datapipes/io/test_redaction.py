@@ -1,7 +1,7 @@
 import pytest
 
 from support.errors import all_text_of
-from torchdata.datapipes.iter.storage.redaction import Redaction, public_name
+from torchdata.datapipes._io.redaction import Redaction, public_name
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,11 @@ def public_name(name: object) -> str:
     return re.sub(r"(?s)[?#].*", "?...", _USERINFO.sub("", text))
 
 
+def shown(path: object) -> str:
+    """`path` for a message, without credentials. In a member's path, a URL's "://" has been normalized to ":/"."""
+    return public_name(re.sub(r"^(\w[\w+.-]+):/(?!/)", r"\1://", str(path)))
+
+
 class Redaction:
     """A context whose errors lose the credentials in a URL and in a client's options.
 
