@@ -10,7 +10,6 @@ import random
 import resource
 import tarfile
 import tempfile
-import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -26,7 +25,7 @@ from support.resources import descriptors, no_leaks
 from support.shards import checked_key, payload, tar_bytes, write_shards, write_tar
 from support.tars import WAYS, Download, contents, noise, opened, settle
 from torchdata.datapipes.iter import IterableWrapper
-from torchdata.datapipes.iter.tar import shard, spill
+from torchdata.datapipes.iter.tar import spill
 
 every_way = pytest.mark.parametrize("way", WAYS)
 LINES = b"one\ntwo\r\n\nthree"
@@ -206,10 +205,22 @@ def test_a_shard_that_changes_while_open_is_an_error(tmp_path, change):
     (_, one), (_, two) = opened([path]).load_from_tar()
     assert one.read() == payload("a.txt")
     change(path)
-    time.sleep(shard.RECHECK_SECONDS)
     for _ in range(2):
         with pytest.raises(tarfile.ReadError, match=r"s\.tar at offset 2048: it has changed"):
             two.read()
+
+
+def test_a_write_is_seen_by_a_read_that_follows_at_once(tmp_path):
+    path = write_tar(tmp_path / "s.tar", ["a.txt", "b.txt"])
+    with open(path, "r+b", buffering=0) as file:
+        # Many times, since only a warm loop is as quick as can be.
+        for _ in range(100):
+            settle(path)
+            (_, one), (_, two) = opened([path]).load_from_tar()
+            with pytest.raises(tarfile.ReadError, match="it has changed"):
+                one.read()
+                os.pwrite(file.fileno(), b"other", 2048)
+                two.read()
 
 
 @pytest.mark.parametrize("change", [rewrite, replace_keeping_size_and_time, os.remove])

@@ -12,14 +12,11 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from time import perf_counter
 from typing import Any
 
 from torchdata.datapipes.iter.tar.source import read_whole, unreadable
 
 MAX_OPEN_SHARDS = 256
-# A check for changes costs more than a small read, so reads that come this close together share one.
-RECHECK_SECONDS = 25e-6
 
 # Oldest first.
 _open_shards: "OrderedDict[weakref.ref[_TarShard], None]" = OrderedDict()
@@ -61,7 +58,6 @@ class _TarShard:
         self.stamp = stamp
         self.size, self.modified_ns, _ = stamp
         self._descriptor: _Descriptor | None = None
-        self._trusted_until = 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _TarShard, (self.path, self.location, self.stamp)
@@ -89,35 +85,21 @@ class _TarShard:
         descriptor = self._descriptor or self._open()
         return os.fstat(descriptor.number)
 
-    def _check(self, descriptor: _Descriptor, offset: int) -> None:
-        """Called after a read, so that a write which overtook it is seen."""
-        status = os.fstat(descriptor.number)
-        if status.st_mtime_ns != self.modified_ns or status.st_size != self.size:
-            raise self._changed(offset)
-
     def pread(self, size: int, offset: int) -> bytes:
         descriptor = self._descriptor or self._open(offset)
         try:
             data = os.pread(descriptor.number, size, offset)
-            self._check(descriptor, offset)
+            # After the read, so that a write which overtook it is seen.
+            status = os.fstat(descriptor.number)
         except OSError as error:
             raise unreadable(self.path, offset, f"{error}.") from error
+        if status.st_mtime_ns != self.modified_ns or status.st_size != self.size:
+            raise self._changed(offset)
         return data
 
     def read_exactly(self, size: int, offset: int) -> bytes:
-        descriptor = self._descriptor
-        if descriptor is not None:
-            try:
-                data = os.pread(descriptor.number, size, offset)
-                if len(data) == size:
-                    if (now := perf_counter()) > self._trusted_until:
-                        self._check(descriptor, offset)
-                        self._trusted_until = now + RECHECK_SECONDS
-                    return data
-            except OSError:
-                pass
-        # Opens the file, reads in several steps, or explains the failure.
-        return read_whole(self, size, offset, "a member")
+        data = self.pread(size, offset)
+        return data if len(data) == size else read_whole(self, size, offset, "a member")
 
     @contextmanager
     def unchecked(self) -> Iterator[Callable[[int, int], bytes]]:
