@@ -1,4 +1,4 @@
-"""The header scan, the index and the fused loop, each against the plain way."""
+"""The header scan, buffered members, the index and the fused loop, each against the plain way."""
 
 import io
 import os
@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from support.contract import plain
 from support.shards import payload, tar_bytes, write_tar
-from support.tars import WAYS, contents, events, noise, opened, settle
+from support.tars import COMPRESSORS, WAYS, contents, events, noise, opened, settle
 from torchdata.datapipes.iter import WebDataset
-from torchdata.datapipes.iter.tar import index, runs
+from torchdata.datapipes.iter.tar import archive, index, runs
 from torchdata.datapipes.iter.tar.fused import tar_samples
 from torchdata.datapipes.iter.tar.scan import scan
 
@@ -36,11 +36,11 @@ MEMBERS = st.fixed_dictionaries(
 
 @st.composite
 def archives(draw):
-    archive = io.BytesIO()
+    file = io.BytesIO()
     form = draw(st.sampled_from([tarfile.PAX_FORMAT, tarfile.GNU_FORMAT, tarfile.USTAR_FORMAT]))
     members = draw(st.lists(MEMBERS, min_size=1, max_size=10))
     shared = draw(st.sampled_from([{}, {}, {"comment": "a commit"}, {"path": "same.txt"}]))
-    with tarfile.open(fileobj=archive, mode="w", format=form, pax_headers=shared) as tar:
+    with tarfile.open(fileobj=file, mode="w", format=form, pax_headers=shared) as tar:
         for number, fields in enumerate(members):
             info = tarfile.TarInfo()
             for field, value in fields.items():
@@ -48,7 +48,7 @@ def archives(draw):
             if not info.isreg():
                 info.name, info.size = "entry", 0
             tar.addfile(info, io.BytesIO(noise(info.size, number)))
-    return archive.getvalue()
+    return file.getvalue()
 
 
 @st.composite
@@ -75,6 +75,10 @@ def written(folder, *datas):
     return paths
 
 
+def one_at_a_time():
+    return mock.patch.multiple(archive, _UNPACK_AHEAD=0, buffered_run=lambda *_: None)
+
+
 @given(data=archives(), way=st.sampled_from(WAYS))
 @pytest.mark.filterwarnings("ignore:.*holds links")
 def test_members_are_those_that_tarfile_finds(tmp_path, data, way):
@@ -85,12 +89,30 @@ def test_members_are_those_that_tarfile_finds(tmp_path, data, way):
 
 
 @settings(max_examples=300)
-@given(data=maybe_damaged(), way=st.sampled_from(["file", "download"]))
-def test_the_scan_changes_nothing_even_in_damaged_archives(tmp_path, data, way):
+@given(data=maybe_damaged(), way=st.sampled_from(WAYS), ahead=st.sampled_from([700, 3000, 1 << 18]))
+def test_the_scan_changes_nothing_even_in_damaged_archives(tmp_path, data, way, ahead):
     files = opened(written(tmp_path, data), way)
-    with mock.patch.object(runs, "scan", lambda pread, offset, *_: offset):
+    with mock.patch.object(runs, "scan", lambda pread, offset, *_: offset), one_at_a_time():
         expected = events(files.load_from_tar()._process(files), plain)
-    assert events(files.load_from_tar()._process(files), plain) == expected
+    with mock.patch.object(archive, "_UNPACK_AHEAD", ahead):
+        assert events(files.load_from_tar()._process(files), plain) == expected
+
+
+@pytest.mark.parametrize("compression", COMPRESSORS)
+def test_unpacking_ahead_changes_nothing_even_in_damaged_streams(tmp_path, compression):
+    data = COMPRESSORS[compression](tar_bytes([(f"{number}.bin", noise(9000, number)) for number in range(40)]))
+    for damaged in (data, data[:200_000], data[:-1], data[:-3] + bytes([data[-3] ^ 1]) + data[-2:]):
+        files = opened(written(tmp_path, damaged))
+        with one_at_a_time():
+            expected = events(files.load_from_tar()._process(files), plain)
+        assert events(files.load_from_tar()._process(files), plain) == expected
+
+
+def test_small_members_of_a_compressed_archive_come_many_at_a_time(tmp_path):
+    files = opened(written(tmp_path, tar_bytes([f"{number}.txt" for number in range(500)])), "gz")
+    sizes = [len(batch.members) for _, _, batch in files.load_from_tar()._batches(files)]
+    assert sum(sizes) == 500
+    assert len(sizes) < 20
 
 
 @pytest.mark.parametrize("mtime", [0, 1.7e9 + 0.5, 1.7e9 + 0.1234567])

@@ -3,7 +3,7 @@
 import tarfile
 import warnings
 import weakref
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes._io.streams import can_seek, is_text, parent_of_members
+from torchdata.datapipes.iter.tar.buffered import buffered_run
 from torchdata.datapipes.iter.tar.compression import compression_of, unpacker
 from torchdata.datapipes.iter.tar.forward import ForwardArchive, ForwardFile
 from torchdata.datapipes.iter.tar.headers import Header
@@ -22,7 +23,10 @@ from torchdata.datapipes.iter.tar.runs import Run, read_run, run_of
 from torchdata.datapipes.iter.tar.shard import _TarShard, local_shard
 from torchdata.datapipes.iter.tar.source import Archive, Source, in_member, unreadable
 from torchdata.datapipes.iter.tar.sparse import _TarSparseFile
-from torchdata.datapipes.iter.tar.spill import LazyContent, SpillFile, content_of
+from torchdata.datapipes.iter.tar.spill import LazyContent, SpillFile, _TarBytes, content_of
+
+# So that `buffered_run` finds many members. Damage in these bytes is still reported only once it is reached.
+_UNPACK_AHEAD = 1 << 18
 
 
 class Batch(NamedTuple):
@@ -38,11 +42,11 @@ def _unwrapped(stream: Any) -> Any:
     return stream
 
 
-def _batch(folder: str, run: Run, source: Source, offsets: Sequence[int]) -> Batch:
-    spans: Any = zip(repeat(source), run.sizes, offsets)
+def _batch(folder: str, run: Run, sources: Iterable[Source], offsets: Iterable[int]) -> Batch:
+    spans: Any = zip(sources, run.sizes, offsets, strict=False)
     if run.sparse:
-        size, extents = run.sparse
-        spans = [(_TarSparseFile(source, offsets[0], extents), size, 0)]
+        (source, _, offset), (size, extents) = next(spans), run.sparse
+        spans = [(_TarSparseFile(source, offset, extents), size, 0)]
     members = [_TarMember(f"{folder}{s}{e}", span) for s, e, span in zip(run.stems, run.extensions, spans, strict=True)]
     return Batch(run.stems, run.extensions, members)
 
@@ -58,7 +62,7 @@ def _with_members(path: str, runs: Iterator[Run]) -> Iterator[Run]:
             warnings.warn(f"The tar archive {path} {run.warning}", stacklevel=1)
 
 
-def _forward_runs(archive: Archive, opened: tarfile.TarFile | None) -> Iterator[Run]:
+def _forward_runs(archive: ForwardArchive, opened: tarfile.TarFile | None) -> Iterator[Run]:
     run = Run(0, {})
     if opened is not None:
         # Still at 0 if the first header was the end marker.
@@ -67,7 +71,8 @@ def _forward_runs(archive: Archive, opened: tarfile.TarFile | None) -> Iterator[
             return
         yield (run := run_of(archive, Header(first, opened.offset, dict(opened.pax_headers or {}))))
     while run.end is not None:
-        yield (run := read_run(archive, archive.pread, run.end, run.defaults, 1))
+        ready = None if run.defaults else buffered_run(archive, run.end)
+        yield (run := ready or read_run(archive, archive.pread, run.end, run.defaults, 1))
 
 
 class ArchiveReader:
@@ -80,7 +85,7 @@ class ArchiveReader:
         self._index, self._compression, self._eager = index, compression, eager
         self._spill = SpillFile()
 
-    def _open(self, path: str, stream: Any) -> tuple[Archive, tarfile.TarFile | None]:
+    def _open(self, path: str, stream: Any) -> tuple[_TarShard | ForwardArchive, tarfile.TarFile | None]:
         """The uncompressed archive, and the `TarFile` that has taken its first header if that cannot be read again."""
         file, expected = _unwrapped(stream), self._compression
         if isinstance(file, tarfile.TarFile):
@@ -95,14 +100,14 @@ class ArchiveReader:
                 f"load_from_tar needs a binary stream, but {path} came with a {type(file).__name__}. "
                 "Open files with open_files(mode='b')."
             )
-        archive: Archive = local_shard(path, file) or ForwardArchive(path, file.read)
+        archive = local_shard(path, file) or ForwardArchive(path, file.read)
         found = compression_of(archive.pread(tarfile.BLOCKSIZE, 0))
         if expected not in (None, found):
             raise unreadable(path, 0, f"its format is {found!r}, but `mode` asks for {expected!r}. Use mode='r:*'.")
         if found == "tar":
             return archive, None
         packed = ForwardFile(archive) if isinstance(archive, ForwardArchive) else file
-        return ForwardArchive(f"{path} (decompressed)", unpacker(found, packed, path)), None
+        return ForwardArchive(f"{path} (decompressed)", unpacker(found, packed, path), ahead=_UNPACK_AHEAD), None
 
     def _content(self, archive: Archive, run: Run) -> Source:
         name = run.stems[0] + run.extensions[0]
@@ -127,13 +132,16 @@ class ArchiveReader:
             if isinstance(archive, _TarShard):
                 cleanup.close()
                 for run in _with_members(path, self._index.runs(archive)):
-                    yield _batch(folder, run, archive, run.offsets)
+                    yield _batch(folder, run, repeat(archive), run.offsets)
                 return
             for run in _with_members(path, _forward_runs(archive, opened)):
+                if run.contents:
+                    yield _batch(folder, run, map(_TarBytes, run.contents), repeat(0))
+                    continue
                 content: Any = self._content(archive, run)
                 if isinstance(content, LazyContent) and not self._eager:
                     lazy = weakref.ref(content)
-                batch, content = _batch(folder, run, content, [0]), None
+                batch, content = _batch(folder, run, [content], [0]), None
                 yield batch
                 # From here on only the consumer can hold the member.
                 batch.members.clear()

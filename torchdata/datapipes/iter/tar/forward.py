@@ -13,13 +13,15 @@ _MAX_READ_BYTES = 1 << 20
 class ForwardArchive:
     """Reads by position, where no read starts before the previous one.
 
-    `read(size)` gives the stream's next bytes, more or fewer than `size`, and none only at its end.
+    `read(size)` gives the stream's next bytes, more or fewer than `size`, and none only at its end. Each refill
+    asks for `ahead` bytes more than are needed.
     """
 
-    def __init__(self, path: str, read: Callable[[int], Any], position: int = 0) -> None:
+    def __init__(self, path: str, read: Callable[[int], Any], position: int = 0, ahead: int = 0) -> None:
         self.path = path
         self.size = sys.maxsize
         self._read = read
+        self._ahead = ahead
         self._buffer = b""
         # Where the stream is, which is the end of the buffer.
         self._position = position
@@ -45,7 +47,7 @@ class ForwardArchive:
 
     def pread(self, size: int, offset: int) -> bytes:
         if offset + size > self._position and self._failure is None:
-            self._refill(offset, offset + size)
+            self._refill(offset, offset + size + self._ahead)
         if offset < self._position:
             start = len(self._buffer) - (self._position - offset)
             return self._buffer[start : start + size]
@@ -56,6 +58,10 @@ class ForwardArchive:
             raise tarfile.ReadError(f"{reason}.") from self._failure
         reason = f"{type(self._failure).__name__}: {reason}. If it is damaged, download or write it again."
         raise unreadable(self.path, self._position, reason) from self._failure
+
+    def buffered(self, offset: int) -> tuple[bytes, int]:
+        """The bytes that have been taken from the stream, and where `offset` is or would be among them."""
+        return self._buffer, len(self._buffer) - (self._position - offset)
 
 
 class ForwardFile:

@@ -26,6 +26,8 @@ class Run(NamedTuple):
     sparse: tuple[int, list[tuple[int, int]]] | None = None
     # Completes the sentence "The tar archive PATH ...".
     warning: str | None = None
+    # Each member's data, in place of `offsets`, if it has been read already.
+    contents: Sequence[bytes] = ()
 
 
 def run_of(archive: Archive, header: Header) -> Run:
