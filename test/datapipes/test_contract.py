@@ -6,11 +6,12 @@ import pickletools
 import pkgutil
 
 import pytest
-from torch.utils.data import MapDataPipe
+from torch.utils.data import IterDataPipe, MapDataPipe
 from torch.utils.data.graph import traverse_dps as torch_traverse_dps
 
 import support.cases
 from support.resources import no_leaks
+from torchdata import datapipes
 from torchdata.datapipes.utils.traverse import traverse_dps
 
 CASES = [
@@ -36,6 +37,17 @@ def one_pass(case, pipe):
 
 def shape(graph):
     return [(key, shape(inputs)) for key, (_, inputs) in graph.items()]
+
+
+def test_every_public_pipe_has_a_case():
+    modules = {"iter": datapipes.iter, "map": datapipes.map}
+    pipes = {
+        f"{kind}.{name}"
+        for kind, module in modules.items()
+        for name in module.__all__
+        if isinstance(value := getattr(module, name), type) and value not in (IterDataPipe, MapDataPipe)
+    }
+    assert {case.name for case in CASES if "._" not in case.name} == pipes
 
 
 @every_pipe

@@ -27,6 +27,12 @@ class Pipe(IterDataPipe[T_co]):
     _run_state: ClassVar[tuple[str, ...]] = ()
     # Attributes through which one pass affects the next. A checkpoint keeps their values at the epoch's start.
     _carried: ClassVar[tuple[str, ...]] = ()
+    # Public attributes that may hold credentials, bulk data or a connection, and so must stay out of errors.
+    _unlisted: ClassVar[tuple[str, ...]] = ()
+
+    def __dir__(self) -> list[str]:
+        # To describe a pipe in an error, torch evaluates all that `dir` lists, and prints what is named as an argument.
+        return [name for name in super().__dir__() if name not in self._unlisted]
 
     def __getstate__(self) -> Any:
         return _configuration(self, IterDataPipe.getstate_hook)

@@ -53,10 +53,19 @@ def test_a_failed_load_is_neither_the_end_of_the_data_nor_kept(error):
     assert list(pipe) == ["a", "b"]
 
 
-@pytest.mark.parametrize(("indices", "expected"), [([], []), (numpy.array([2, 0]), ["c", "a"]), (None, list("abc"))])
+@pytest.mark.parametrize(
+    ("indices", "expected"), [([], list("abc")), (numpy.array([2, 0]), ["c", "a"]), (None, list("abc"))]
+)
 def test_indices_to_iterate_over(indices, expected):
     pipe = SequenceWrapper("abc").to_iter_datapipe(indices)
     assert (len(pipe), list(pipe)) == (len(expected), expected)
+
+
+def test_a_spent_iterator_of_indices_is_an_error_and_not_an_empty_pass():
+    pipe = SequenceWrapper("abc").to_iter_datapipe(iter([2, 0]))
+    assert list(pipe) == ["c", "a"]
+    with pytest.raises(RuntimeError, match="used up `indices`"):
+        list(pipe)
 
 
 def test_the_cache_reads_each_index_once():

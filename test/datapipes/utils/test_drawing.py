@@ -52,3 +52,8 @@ def test_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "graphviz", None)
     with pytest.raises(ModuleNotFoundError, match="'graph' extra"):
         to_graph(numbers())
+
+
+@needs_dot
+def test_stages_that_only_keep_a_depth_are_not_shown():
+    assert arrows(to_graph(numbers().max_token_bucketize(9, abs))) == [("IterableWrapper", "MaxTokenBucketizer")]

@@ -39,6 +39,7 @@ CASES = [
     Case("iter.MapOrSkip", lambda _: IterableWrapper("1x2").map_or_skip(int)),
     Case("iter.MapToIterConverter", lambda _: SequenceWrapper("abc").to_iter_datapipe(), 3),
     Case("iter.MaxTokenBucketizer", lambda _: numbers().max_token_bucketize(6, len_fn=abs, buffer_size=2)),
+    Case("iter._MemoryCell", lambda _: numbers().memory_cell(2)),
     Case("iter.MultiplexerLongest", lambda _: numbers().mux_longest(numbers(2)), 8),
     Case("iter.RandomSplitter", lambda _: numbers().random_split({"a": 2, "b": 1}, seed=0, target="a"), 4),
     Case("iter.Repeater", lambda _: numbers().repeat(2), 12),

@@ -1,6 +1,6 @@
 """Takes in `(path, stream)` items, for the pipes that unpack or parse them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torchdata.datapipes._io.redaction import shown
@@ -17,11 +17,17 @@ def type_names(item: Any) -> str:
     return type(item).__name__
 
 
-def open_streams(stage: object, items: Iterable[Any], *, binary: bool = False) -> Iterator[tuple[Any, Any]]:
-    """`items`, each checked to be a path and an open stream."""
+def _has_lines(value: Any) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, (str, bytes, bytearray, memoryview, Mapping))
+
+
+def open_streams(
+    stage: object, items: Iterable[Any], *, binary: bool = False, or_lines: bool = False
+) -> Iterator[tuple[Any, Any]]:
+    """`items`, each checked to be a path and an open stream. With `or_lines`, any iterable of lines will do."""
     name = type(stage).__name__
     for item in items:
-        if not (is_pair(item) and hasattr(item[1], "read")):
+        if not (is_pair(item) and (hasattr(item[1], "read") or (or_lines and _has_lines(item[1])))):
             raise TypeError(
                 f"{name} takes (path, stream) pairs, such as `open_files` yields, but got {type_names(item)}. "
                 "Open paths first, and wrap data that is already read in io.BytesIO."

@@ -29,7 +29,8 @@ from torchdata.datapipes.iter.archives.decompressor import CompressionType, Deco
 from torchdata.datapipes.iter.archives.rar_loader import RarArchiveLoader
 from torchdata.datapipes.iter.archives.single_files import Bz2FileLoader, XzFileLoader
 from torchdata.datapipes.iter.archives.zip_loader import ZipArchiveLoader
-from torchdata.datapipes.iter.cache.disk import EndOnDiskCacheHolder, OnDiskCacheHolder
+from torchdata.datapipes.iter.cache.disk import EndOnDiskCacheHolder
+from torchdata.datapipes.iter.cache.holder import OnDiskCacheHolder
 from torchdata.datapipes.iter.cache.memory import InMemoryCacheHolder
 from torchdata.datapipes.iter.flow import FullSync, PinMemory, Prefetcher, ShardingRoundRobinDispatcher
 from torchdata.datapipes.iter.items.batching import InBatchShuffler, Rows2Columnar
@@ -40,6 +41,7 @@ from torchdata.datapipes.iter.items.fields import Dropper, Flattener, Slicer
 from torchdata.datapipes.iter.items.flatmap import BatchMapper, FlatMapper, ShuffledFlatMapper
 from torchdata.datapipes.iter.items.from_map import MapToIterConverter
 from torchdata.datapipes.iter.items.length import Header, LengthSetter
+from torchdata.datapipes.iter.items.memory_cell import _MemoryCell
 from torchdata.datapipes.iter.items.mixing import MultiplexerLongest, SampleMultiplexer
 from torchdata.datapipes.iter.items.numbering import Enumerator, IndexAdder
 from torchdata.datapipes.iter.items.random_split import RandomSplitter, _RandomSplit, _SplitPlan
@@ -54,7 +56,7 @@ from torchdata.datapipes.iter.records.handlers import _decode_image, basichandle
 from torchdata.datapipes.iter.records.json_parser import JsonParser
 from torchdata.datapipes.iter.records.lines import LineReader, ParagraphAggregator, _join_lines
 from torchdata.datapipes.iter.records.parquet import ParquetDataFrameLoader
-from torchdata.datapipes.iter.records.routed_decoder import RoutedDecoder, _RoutedDecoder
+from torchdata.datapipes.iter.records.routed_decoder import RoutedDecoder, _Decoder, _RoutedDecoder
 from torchdata.datapipes.iter.records.tfrecord import TFRecordLoader
 from torchdata.datapipes.iter.records.tfrecord_example import TFRecordExample, TFRecordExampleSpec
 from torchdata.datapipes.iter.storage.ais import AISFileLister, AISFileLoader

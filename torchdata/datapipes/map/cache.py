@@ -1,5 +1,6 @@
 """Keeps the values of a map-style pipe in memory."""
 
+import functools
 from typing import Any
 
 from torch.utils.data import MapDataPipe, functional_datapipe
@@ -20,18 +21,20 @@ class InMemoryCacheHolder(MapPipe[T_co]):
     The cache has no size limit. It is not pickled, so each worker fills its own.
     """
 
-    _run_state = ("_cache",)
-    _cache: dict[Any, T_co] | None = None
+    _run_state = ("cache",)
 
     def __init__(self, source_dp: MapDataPipe[T_co]) -> None:
         self.source_dp = source_dp
 
+    @functools.cached_property
+    def cache(self) -> dict[Any, T_co]:
+        """The values read so far, by index."""
+        return {}
+
     def __getitem__(self, index: Any) -> T_co:
-        if self._cache is None:
-            self._cache = {}
-        if index not in self._cache:
-            self._cache[index] = self.source_dp[index]
-        return self._cache[index]
+        if index not in self.cache:
+            self.cache[index] = self.source_dp[index]
+        return self.cache[index]
 
     def __len__(self) -> int:
         return input_length(self, self.source_dp)

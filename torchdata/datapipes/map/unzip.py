@@ -8,7 +8,7 @@ from torch.utils.data import MapDataPipe, functional_datapipe
 from torchdata.datapipes._base import MapPipe
 from torchdata.datapipes.utils.arguments import at_least
 from torchdata.datapipes.utils.lengths import input_length
-from torchdata.datapipes.utils.unzipping import column_of, kept_columns
+from torchdata.datapipes.utils.unzipping import kept_columns, missing_column
 
 
 class _Column(MapPipe[Any]):
@@ -17,7 +17,12 @@ class _Column(MapPipe[Any]):
         self.column = column
 
     def __getitem__(self, index: Any) -> Any:
-        return column_of(self.source_datapipe[index], self.column)
+        item = self.source_datapipe[index]
+        try:
+            return item[self.column]
+        except IndexError as error:
+            # An IndexError would pass for the end of the data.
+            raise ValueError(missing_column(self.column)) from error
 
     def __len__(self) -> int:
         return input_length(self, self.source_datapipe)

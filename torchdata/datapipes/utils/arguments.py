@@ -1,6 +1,9 @@
 """Checks of constructor arguments, with one wording for all pipes."""
 
+import math
 import operator
+import sys
+from numbers import Real
 from typing import Any
 
 
@@ -30,3 +33,10 @@ def at_least(minimum: int, pipe: str, name: str, value: Any, error: type[Excepti
     if number < minimum:
         raise error(f"{pipe}'s `{name}` must be at least {minimum}, but got {number}.")
     return number
+
+
+def as_bound(pipe: str, name: str, value: Any, error: type[Exception] = ValueError) -> int:
+    """Like `at_least`, for an upper bound. Those are often computed or infinite, so any number is rounded up."""
+    if isinstance(value, (float, Real)) and float(value) > 0:
+        value = sys.maxsize if float(value) >= sys.maxsize else math.ceil(value)
+    return at_least(1, pipe, name, value, error)

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchdata.datapipes._optional import require
 from torchdata.datapipes._torch import ChildDataPipe
+from torchdata.datapipes.utils.spacing import _Spacer
 from torchdata.datapipes.utils.traverse import DataPipe, DataPipeGraph, traverse_dps
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ def to_graph(dp: DataPipe, *, debug: bool = False) -> "graphviz.Digraph":
     while pending:
         graph, consumer = pending.pop()
         for key, (pipe, inputs) in graph.items():
-            if type(pipe) is ChildDataPipe and not debug:
+            if type(pipe) in (ChildDataPipe, _Spacer) and not debug:
                 pending.append((inputs, consumer))
                 continue
             if key not in names:

@@ -1,7 +1,6 @@
 """What the iterable and the map-style `unzip` share."""
 
 from collections.abc import Iterable
-from typing import Any
 
 
 def kept_columns(sequence_length: int, columns_to_skip: Iterable[int] | None) -> list[int]:
@@ -14,9 +13,5 @@ def kept_columns(sequence_length: int, columns_to_skip: Iterable[int] | None) ->
     )
 
 
-def column_of(item: Any, column: int) -> Any:
-    try:
-        return item[column]
-    except IndexError as error:
-        # An IndexError from a map-style pipe would pass for the end of the data.
-        raise ValueError(f"unzip got an item without a column {column}. Check `sequence_length`.") from error
+def missing_column(column: int) -> str:
+    return f"unzip got an item without a column {column}. Check `sequence_length`."

@@ -173,10 +173,18 @@ def test_the_graph_is_a_chain_from_the_end_to_the_source():
     assert isinstance(chain[0], EndOnDiskCacheHolder) and chain[-1] is source
 
 
-@pytest.mark.parametrize("between", [lambda pipe: pipe.sharding_filter(), lambda pipe: pipe.zip(IterableWrapper([1]))])
-def test_stages_that_cannot_be_cached_are_refused(between):
+def test_a_second_input_between_the_ends_is_refused():
     with pytest.raises(ValueError, match="cannot come between"):
-        archives(["a"], between=between)
+        archives(["a"], between=lambda pipe: pipe.zip(IterableWrapper([1])))
+
+
+def test_sharding_between_the_ends_is_refused_before_anything_is_written():
+    shard = IterableWrapper(["a", "b"]).on_disk_cache().sharding_filter()
+    pipe = shard.map(fetch).end_caching()
+    shard.apply_sharding(2, 0)
+    with pytest.raises(ValueError, match="cannot come between"):
+        list(pipe)
+    assert files() == []
 
 
 def test_a_fork_between_the_ends_works():

@@ -11,7 +11,6 @@ from torchdata.datapipes.iter import MapToIterConverter, SampleMultiplexer
 from torchdata.datapipes.map import IterToMapConverter, SequenceWrapper
 
 REFUSED = [
-    (lambda: numbers().header(-1), ValueError, "Header's `limit` must be at least 0"),
     (lambda: numbers().header("3"), TypeError, "`limit` must be an integer"),
     (lambda: numbers().set_length(-1), AssertionError, "`length`"),
     (lambda: numbers().repeat(1), ValueError, "The number of repetition must be > 1"),
@@ -57,7 +56,6 @@ REFUSED = [
     (lambda: SampleMultiplexer({numbers(): math.nan}), ValueError, "Expecting a positive and non-zero weight"),
     (lambda: SampleMultiplexer({numbers(): math.inf}), ValueError, "Expecting a positive and non-zero weight"),
     (lambda: MapToIterConverter([1]), TypeError, "can only apply on MapDataPipe"),
-    (lambda: SequenceWrapper("ab").to_iter_datapipe(iter([0])), TypeError, "not an iterator"),
     (lambda: SequenceWrapper("ab").unzip(0), ValueError, "`sequence_length`"),
     (lambda: IterToMapConverter([(1, 2)]), TypeError, "can only apply on IterDataPipe"),
 ]

@@ -36,8 +36,6 @@ def test_rows2columnar_selects_from_dict_rows():
     assert list(batches.rows2columnar(["b"])) == [{"b": [2, 4]}]
 
 
-def test_rows2columnar_reports_uneven_rows():
-    with pytest.warns(UserWarning, match="do not line up"):
-        assert list(IterableWrapper([[{"a": 1}, {"a": 2, "b": 3}]]).rows2columnar()) == [{"a": [1, 2], "b": [3]}]
+def test_rows2columnar_needs_a_name_for_each_value():
     with pytest.raises(IndexError, match="Name each in `column_names`"):
         list(IterableWrapper([[(1, 2)]]).rows2columnar(["a"]))

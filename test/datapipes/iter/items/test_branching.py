@@ -58,5 +58,5 @@ def test_one_column_needs_no_buffer():
 
 
 def test_a_short_item_is_an_error():
-    with pytest.raises(ValueError, match="without a column 2"):
+    with pytest.raises(IndexError, match="without a column 2"):
         list(pairs().unzip(3)[2])

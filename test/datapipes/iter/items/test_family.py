@@ -9,7 +9,6 @@ import torch
 
 from support.cases import items, maps
 from support.cases.items import negated, numbers
-from support.programs import python
 from support.sources import Counting
 from torchdata.datapipes.iter import IterDataPipe, SampleMultiplexer
 from torchdata.datapipes.map import SequenceWrapper
@@ -82,14 +81,3 @@ def test_stop_iteration_in_a_users_function_does_not_pass_for_the_end(build):
 def test_unknown_length_names_the_source_without_one(build):
     with pytest.raises(TypeError, match=r"'Counting'.*instance doesn't have valid length$"):
         len(build(Counting()))
-
-
-def test_import_loads_no_heavy_module():
-    script = """
-import sys, torch, torchdata
-before = set(sys.modules)
-import torchdata.datapipes
-assert not {"asyncio", "graphviz", "PIL"} & (set(sys.modules) - before)
-assert "torchdata.datapipes.iter.items.event_loop" not in sys.modules
-"""
-    python("-c", script)

@@ -18,7 +18,7 @@ def one(item):
         (one({"a": 1}).slice(["a", "b"]), {"a": 1}, r"ignores \['b'\]"),
         (one({"a": 1}).slice(0), {"a": 1}, "not one of its keys"),
         (one(7).drop(0), 7, "leaves this int"),
-        (one("ab").flatten(), "ab", "leaves this str"),
+        (one(7).flatten(), 7, "leaves this int"),
         (one({"a": {"b": 1}, "b": 2}).flatten(), {"b": 2}, "'b' twice"),
         (one({"a": {"c": 1}, "b": {"c": 2}}).flatten(), {"c": 2}, "'c' twice"),
     ],
@@ -33,8 +33,8 @@ def test_slice_warns_of_arguments_that_it_ignores():
         one((1, 2)).slice([0], 1)
 
 
-def test_flatten_position_zero_is_not_all_positions():
-    assert list(one(((1, 2), (3, 4))).flatten(0)) == [(1, 2, (3, 4))]
+def test_flatten_takes_the_first_position_in_a_list():
+    assert list(one(((1, 2), (3, 4))).flatten([0])) == [(1, 2, (3, 4))]
 
 
 @pytest.mark.filterwarnings("error")

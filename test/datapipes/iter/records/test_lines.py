@@ -93,7 +93,7 @@ def test_bad_arguments_are_refused_when_built():
     with pytest.raises(ValueError, match="skip_lines"):
         IterableWrapper([]).readlines(skip_lines=-1)
     with pytest.raises(LookupError, match="utf-9"):
-        IterableWrapper([]).readlines(encoding="utf-9")
+        IterableWrapper([]).readlines(decode=True, encoding="utf-9")
 
 
 def test_paragraphs(tmp_path):

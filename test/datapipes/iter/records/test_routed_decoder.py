@@ -119,3 +119,13 @@ pipe = IterableWrapper([("a.cls", b"1")]).routed_decode()
 print(type(pipe) is RoutedDecoder, RoutedDecoder.__module__, list(pipe))
 """
     assert python("-c", script).stdout == "True torchdata.datapipes.iter [('a.cls', 1)]\n"
+
+
+@both
+def test_the_decoder_attribute_can_be_used_alone_and_changed(decoder):
+    pipe = decoder(IterableWrapper([("a.cls", b"1")]))
+    assert pipe.decoder(("a.cls", b"1")) == {"a.cls": 1}
+    assert pipe.decoder.decode([("a.json", b"[]"), ("__key__", b"a")]) == {"a.json": [], "__key__": "a"}
+    assert pipe.decoder.decode1(pipe.decoder.key_fn("a.txt"), io.BytesIO(b"one")) == "one"
+    pipe.decoder.handlers.clear()
+    assert list(pipe) == [("a.cls", b"1")]

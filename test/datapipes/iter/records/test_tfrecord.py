@@ -1,5 +1,6 @@
 import gc
 import gzip
+import io
 import struct
 import tracemalloc
 
@@ -131,3 +132,11 @@ def test_gzip():
 def test_records_that_are_not_examples(record, reason):
     with pytest.raises(RuntimeError, match=reason):
         load(tfrecord_bytes(record))
+
+
+def test_a_bare_stream_can_be_rewound_for_another_pass():
+    stream = io.BytesIO(tfrecord_bytes(example({"x": [b"1"]})))
+    pipe = given("a", stream).load_from_tfrecord()
+    assert list(pipe) == [{"x": [b"1"]}]
+    stream.seek(0)
+    assert list(pipe) == [{"x": [b"1"]}]

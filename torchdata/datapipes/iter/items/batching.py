@@ -1,7 +1,6 @@
 """Pipes that form batches or rearrange what is in them."""
 
 import itertools
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -45,7 +44,7 @@ class Rows2Columnar(SameLength[dict[Any, list[Any]]]):
     >>> [dict(batch) for batch in IterableWrapper([(1, "a"), (2, "b")]).batch(2).rows2columnar(["n", "s"])]
     [{'n': [1, 2], 's': ['a', 'b']}]
 
-    `column_names` names the values of list rows, and selects from dict rows. Uneven rows cause a warning.
+    `column_names` names the values of list rows, and selects from dict rows. Uneven rows give uneven columns.
     """
 
     def __init__(self, source_datapipe: IterDataPipe, column_names: Sequence[Any] | None = None) -> None:
@@ -67,6 +66,4 @@ class Rows2Columnar(SameLength[dict[Any, list[Any]]]):
             for row in batch:
                 for name, value in self._cells(row):
                     columns[name].append(value)
-            if len(set(map(len, columns.values()))) > 1:
-                warnings.warn("rows2columnar got rows that lack columns, so its columns do not line up.", stacklevel=2)
             yield columns

@@ -12,7 +12,8 @@ from torchdata.datapipes._base import Pipe, T_co
 from torchdata.datapipes._torch import ChildDataPipe, DemuxContainer, ForkContainer
 from torchdata.datapipes.utils.arguments import as_integer
 from torchdata.datapipes.utils.lengths import SameLength, input_length
-from torchdata.datapipes.utils.unzipping import column_of, kept_columns
+from torchdata.datapipes.utils.spacing import spaced
+from torchdata.datapipes.utils.unzipping import kept_columns, missing_column
 
 
 class _Column(ChildDataPipe):
@@ -25,7 +26,13 @@ class _Column(ChildDataPipe):
     def __iter__(self) -> Iterator[Any]:
         # Not a generator function, so that `iter` itself restarts the branches, as it does those of a fork.
         rows = self.main_datapipe.get_next_element_by_instance(self.instance_id)
-        return (column_of(row, self.column) for row in rows)
+        return (self._value(row) for row in rows)
+
+    def _value(self, row: Any) -> Any:
+        try:
+            return row[self.column]
+        except IndexError as error:
+            raise IndexError(missing_column(self.column)) from error
 
 
 class _Dealer(SameLength[tuple[int, Any]]):
@@ -68,7 +75,7 @@ class RoundRobinDemultiplexer(Pipe[T_co]):
         if count == 1:
             warnings.warn("`round_robin_demux` with `num_instances=1` only puts its source in a list.", stacklevel=2)
             return [datapipe]
-        dealer, branch_of = _Dealer(datapipe, count), operator.itemgetter(0)
+        dealer, branch_of = _Dealer(spaced(datapipe, 1), count), operator.itemgetter(0)
         container = DemuxContainer(dealer, count, branch_of, False, buffer_size)  # type: ignore[abstract]
         return [_Hand(container, branch, column=1) for branch in range(count)]
 

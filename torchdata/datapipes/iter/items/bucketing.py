@@ -8,7 +8,8 @@ from torch.utils.data import DataChunk, IterDataPipe, functional_datapipe
 
 from torchdata.datapipes._base import Pipe, Stage
 from torchdata.datapipes.iter.items.batching import InBatchShuffler
-from torchdata.datapipes.utils.arguments import at_least, check_callable
+from torchdata.datapipes.utils.arguments import as_bound, at_least, check_callable
+from torchdata.datapipes.utils.spacing import spaced
 from torchdata.datapipes.utils.streams import janitor
 
 
@@ -51,7 +52,7 @@ class BucketBatcher(Pipe[DataChunk]):
         use_in_batch_shuffle: bool = True,
     ) -> IterDataPipe[DataChunk]:
         batch_size = at_least(1, "BucketBatcher", "batch_size", batch_size, AssertionError)
-        bucket_size = batch_size * at_least(1, "BucketBatcher", "batch_num", batch_num, AssertionError)
+        bucket_size = batch_size * as_bound("BucketBatcher", "batch_num", batch_num, AssertionError)
         bucket_num = at_least(1, "BucketBatcher", "bucket_num", bucket_num, AssertionError)
         check_callable("BucketBatcher", "sort_key", sort_key, optional=True)
 
@@ -100,12 +101,12 @@ class MaxTokenBucketizer(Stage[DataChunk]):
         include_padding: bool = False,
     ) -> None:
         check_callable("MaxTokenBucketizer", "len_fn", len_fn)
-        self.datapipe = datapipe
+        self.datapipe = spaced(datapipe, 2)
         self.max_token_count = max_token_count
         self.len_fn = len_fn
         self.min_len = min_len
         self.max_len = max_token_count if max_len is None else max_len
-        self.buffer_size = at_least(1, "MaxTokenBucketizer", "buffer_size", buffer_size)
+        self.buffer_size = as_bound("MaxTokenBucketizer", "buffer_size", buffer_size)
         self.include_padding = include_padding
         if not 0 <= min_len <= self.max_len:
             raise ValueError(

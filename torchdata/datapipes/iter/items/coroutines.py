@@ -10,8 +10,17 @@ from torch.utils.data import IterDataPipe, functional_datapipe
 from torchdata.datapipes._base import Stage
 from torchdata.datapipes.iter.items.batching import batches
 from torchdata.datapipes.iter.items.columns import output_column, reading, writer
-from torchdata.datapipes.utils.arguments import at_least
+from torchdata.datapipes.utils.arguments import as_bound
 from torchdata.datapipes.utils.lengths import input_length
+from torchdata.datapipes.utils.spacing import spaced
+
+
+def _has_length(pipe: Any) -> bool:
+    try:
+        len(pipe)
+    except (TypeError, NotImplementedError):
+        return False
+    return True
 
 
 @functional_datapipe("async_map_batches")
@@ -42,12 +51,12 @@ class BatchAsyncMapper(Stage[Any]):
                 f"BatchAsyncMapper's `async_fn` must be defined with `async def`, but got {async_fn!r}. "
                 "For a plain function, use `threadpool_map`."
             )
-        self.source_datapipe = source_datapipe
+        self.source_datapipe = spaced(source_datapipe, 2 + _has_length(source_datapipe) if flatten else 1)
         self.async_fn = async_fn
-        self.batch_size = at_least(1, "BatchAsyncMapper", "batch_size", batch_size, AssertionError)
+        self.batch_size = as_bound("BatchAsyncMapper", "batch_size", batch_size, AssertionError)
         self.input_col = input_col
         self.output_col = output_column("BatchAsyncMapper", input_col, output_col)
-        self.max_concurrency = at_least(1, "BatchAsyncMapper", "max_concurrency", max_concurrency)
+        self.max_concurrency = as_bound("BatchAsyncMapper", "max_concurrency", max_concurrency)
         # Under its own name it would hide the functional form `.flatten()`.
         self._flatten = flatten
 

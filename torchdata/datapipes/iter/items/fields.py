@@ -17,6 +17,10 @@ def _like(item: Any, values: list[Any]) -> Any:
     return tuple(values) if isinstance(item, tuple) else values
 
 
+def _with_positions(item: Any) -> Any:
+    return list(item) if isinstance(item, Iterable) and not isinstance(item, (tuple, list, dict)) else item
+
+
 def _filtered(item: Any, indices: set[Hashable], *, keep: bool) -> Any:
     if isinstance(item, dict):
         return {key: value for key, value in item.items() if (key in indices) == keep}
@@ -108,14 +112,15 @@ class Flattener(SameLength[Any]):
     >>> list(IterableWrapper([(1, (2, 3), "ab"), {"a": 1, "b": {"c": 2}}]).flatten())
     [(1, 2, 3, 'ab'), {'a': 1, 'c': 2}]
 
-    Where dict keys clash, it warns, and keeps the outer value or else the last nested one.
+    Where dict keys clash, it warns, and keeps the outer value or else the last nested one. `flatten(0)` opens
+    all fields, as `flatten()` does; write `flatten([0])` for the first alone. Other iterables become lists.
     """
 
     _input = "datapipe"
 
     def __init__(self, datapipe: IterDataPipe, indices: Hashable | list[Hashable] | None = None) -> None:
         self.datapipe = datapipe
-        self.indices = set() if indices is None else _as_set(indices)
+        self.indices = _as_set(indices) if indices else set()
 
     def _opens(self, index: Hashable, value: Any, kind: Any) -> bool:
         return isinstance(value, kind) and (not self.indices or index in self.indices)
@@ -143,4 +148,4 @@ class Flattener(SameLength[Any]):
         return _like(item, values)
 
     def _process(self, items: Iterable[Any]) -> Iterator[Any]:
-        yield from _edited("flatten", items, self._flat, self.indices)
+        yield from _edited("flatten", map(_with_positions, items), self._flat, self.indices)

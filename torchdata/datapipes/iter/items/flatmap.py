@@ -9,7 +9,7 @@ from torchdata.datapipes._base import Stage, T_co
 from torchdata.datapipes.iter.items.batching import batches
 from torchdata.datapipes.iter.items.columns import check_function, reading, selector
 from torchdata.datapipes.iter.items.shuffling import Shuffling
-from torchdata.datapipes.utils.arguments import at_least, check_callable
+from torchdata.datapipes.utils.arguments import as_bound, at_least, check_callable
 from torchdata.datapipes.utils.lengths import input_length, refuse_if_exact_only
 
 _END: Any = object()
@@ -131,7 +131,7 @@ class BatchMapper(Stage[T_co]):
         check_callable("BatchMapper", "fn", fn)
         self.datapipe = datapipe
         self.fn = fn
-        self.batch_size = at_least(1, "BatchMapper", "batch_size", batch_size, AssertionError)
+        self.batch_size = as_bound("BatchMapper", "batch_size", batch_size, AssertionError)
         self.input_col = input_col
 
     def _process(self, items: Iterable[Any]) -> Iterator[T_co]:

@@ -1,6 +1,6 @@
 """Reads a map-style pipe as a stream."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 from torch.utils.data import MapDataPipe
@@ -15,22 +15,31 @@ class MapToIterConverter(Pipe[T_co]):
     >>> from torchdata.datapipes.map import SequenceWrapper
     >>> list(SequenceWrapper({"a": 1, "b": 2}).to_iter_datapipe(indices=["b", "a"]))
     [2, 1]
+
+    Empty `indices` count as none given, so all values are read.
     """
+
+    _unlisted = ("indices",)
+    # Pickled too: a copy of a spent iterator is as empty.
+    _used_up: Iterator[Any] | None = None
 
     def __init__(self, datapipe: MapDataPipe[T_co], indices: Iterable[Any] | None = None) -> None:
         if not isinstance(datapipe, MapDataPipe):
             raise TypeError(f"MapToIterConverter can only apply on MapDataPipe, but got {type(datapipe).__name__}.")
-        if isinstance(indices, Iterator):
-            raise TypeError("MapToIterConverter reads `indices` in every pass. Give it a list, not an iterator.")
         self.datapipe = datapipe
-        self._indices = range(len(datapipe)) if indices is None else indices  # type: ignore[arg-type]
+        everything = indices is None or (isinstance(indices, Sized) and len(indices) == 0)
+        self.indices: Any = range(len(datapipe)) if everything else indices  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[T_co]:
-        for index in self._indices:
+        if self._used_up is self.indices:
+            raise RuntimeError("An earlier pass of to_iter_datapipe used up `indices`. Give a list, not an iterator.")
+        for index in self.indices:
             yield self.datapipe[index]
+        if isinstance(self.indices, Iterator):
+            self._used_up = self.indices
 
     def __len__(self) -> int:
-        return input_length(self, self._indices)
+        return input_length(self, self.indices)
 
 
 # The decorator would register it on IterDataPipe.

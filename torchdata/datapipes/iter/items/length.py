@@ -9,7 +9,7 @@ from numbers import Real
 from torch.utils.data import IterDataPipe, functional_datapipe
 
 from torchdata.datapipes._base import Stage, T_co
-from torchdata.datapipes.utils.arguments import at_least
+from torchdata.datapipes.utils.arguments import as_integer, at_least
 from torchdata.datapipes.utils.lengths import refuse_if_exact_only
 
 
@@ -20,15 +20,15 @@ class Header(Stage[T_co]):
     >>> list(IterableWrapper(range(100)).header(3))
     [0, 1, 2]
 
-    Over a source without a length, `len` warns and gives the limit, which may be too high.
+    A negative limit gives nothing. Over a source without a length, `len` warns and gives the limit.
     """
 
     def __init__(self, source_datapipe: IterDataPipe[T_co], limit: int | None = 10) -> None:
         self.source_datapipe = source_datapipe
-        if isinstance(limit, Real) and limit >= 0:
-            # Limits are often computed, as in `len(pipe) / 10`, or infinite.
-            limit = int(limit) if limit < sys.maxsize else None
-        self.limit = None if limit is None else at_least(0, "Header", "limit", limit)
+        if isinstance(limit, Real):
+            # Limits are often computed, as in `len(pipe) / 10` or `budget - used`, or infinite.
+            limit = None if limit >= sys.maxsize else int(max(limit, 0))
+        self.limit = None if limit is None else max(as_integer("Header", "limit", limit), 0)
 
     def _process(self, items: Iterable[T_co]) -> Iterator[T_co]:
         yield from itertools.islice(items, self.limit)

@@ -22,7 +22,7 @@ class SampleMultiplexer(Pipe[T_co]):
     Each pass mixes differently; `seed` fixes the whole series. Without it, `DataLoader2` seeds each epoch.
     """
 
-    _carried = ("_rng",)
+    _carried = ("random",)
 
     def __init__(self, pipes_to_weights_dict: Mapping[IterDataPipe[T_co], float], seed: int | None = None) -> None:
         if not pipes_to_weights_dict:
@@ -30,17 +30,18 @@ class SampleMultiplexer(Pipe[T_co]):
         for weight in pipes_to_weights_dict.values():
             if not 0 < weight < math.inf:
                 raise ValueError(f"Expecting a positive and non-zero weight in SampleMultiplexer, but got {weight}.")
-        self.pipes_and_weights = [(pipe, float(weight)) for pipe, weight in pipes_to_weights_dict.items()]
+        total = sum(map(float, pipes_to_weights_dict.values()))
+        self.pipes_and_weights = [(pipe, float(weight) / total) for pipe, weight in pipes_to_weights_dict.items()]
         self.seed = seed
-        self._rng = random.Random(seed)
+        self.random = random.Random(seed)
 
     def _offer_seed(self, draw: Callable[[], int]) -> None:
         # Not `set_seed`: a pipe with that method takes a turn in seeding, and would shift the other pipes' seeds.
         if self.seed is None:
-            self._rng = random.Random(draw())
+            self.random = random.Random(draw())
 
     def __iter__(self) -> Iterator[T_co]:
-        choose = self._rng.choices
+        choose = self.random.choices
         live = [(iter(pipe), weight) for pipe, weight in self.pipes_and_weights]
         while len(live) > 1:
             bounds = list(itertools.accumulate(weight for _, weight in live))

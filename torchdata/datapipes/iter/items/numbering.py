@@ -28,10 +28,12 @@ class Enumerator(SameLength[tuple[int, Any]]):
 
 @functional_datapipe("add_index")
 class IndexAdder(SameLength[dict[Any, Any]]):
-    """Yield a shallow copy of each dict, with its position under the key `index_name`.
+    """Put the position of each dict into it, under the key `index_name`.
 
     >>> list(IterableWrapper([{"x": "a"}, {"x": "b"}]).add_index())
     [{'x': 'a', 'index': 0}, {'x': 'b', 'index': 1}]
+
+    A dict that already has the key is copied first.
     """
 
     def __init__(self, source_datapipe: IterDataPipe, index_name: str = "index") -> None:
@@ -46,6 +48,6 @@ class IndexAdder(SameLength[dict[Any, Any]]):
                     "Use `enumerate()` for other items."
                 )
             # The same dict may come again, after `repeat` or `cycle`, while an earlier one waits in a batch.
-            numbered = copy.copy(item)
+            numbered = copy.copy(item) if self.index_name in item else item
             numbered[self.index_name] = index
             yield numbered

@@ -12,6 +12,7 @@ from torch.utils.data import IterDataPipe, functional_datapipe
 from torchdata.datapipes._base import Pipe, Stage, T_co
 from torchdata.datapipes.utils.arguments import at_least, check_type
 from torchdata.datapipes.utils.lengths import known_length
+from torchdata.datapipes.utils.spacing import spaced
 
 
 def _scaled(weights: list[float], total: int) -> list[float]:
@@ -120,7 +121,8 @@ class RandomSplitter(Pipe[T_co]):
                 raise TypeError("RandomSplitter needs `total_length`, because its source has no length.") from error
         total_length = at_least(0, "RandomSplitter", "total_length", total_length)
         plan = _SplitPlan(_quotas(weights, total_length), total_length, _fixed(seed))
-        parts = {key: _RandomSplit(source_datapipe, plan, part, key) for part, key in enumerate(weights)}
+        source = spaced(source_datapipe, 1)
+        parts = {key: _RandomSplit(source, plan, part, key) for part, key in enumerate(weights)}
         if target is None:
             return list(parts.values())
         if target not in parts:

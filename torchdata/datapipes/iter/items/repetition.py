@@ -1,8 +1,10 @@
 """Pipes that repeat each item or the whole source."""
 
 import itertools
+import math
 import warnings
 from collections.abc import Iterable, Iterator
+from numbers import Real
 
 from torch.utils.data import IterDataPipe, functional_datapipe
 
@@ -48,7 +50,9 @@ class Cycler(Pipe[T_co]):
 
     def __init__(self, source_datapipe: IterDataPipe[T_co], count: int | None = None) -> None:
         self.source_datapipe = source_datapipe
-        self.count = None if count in (None, float("inf")) else as_integer("Cycler", "count", count)
+        if isinstance(count, Real) and count > 0:
+            count = None if count == math.inf else math.ceil(count)
+        self.count = None if count is None else as_integer("Cycler", "count", count)
         if self.count is not None and self.count < 0:
             raise ValueError(f"Expected non-negative count for Cycler, or None for no end, but got {count}.")
 

@@ -10,7 +10,7 @@ from torch.utils.data import IterDataPipe, functional_datapipe
 
 from torchdata.datapipes._base import T_co
 from torchdata.datapipes.iter.items.columns import check_function, mapping, output_column
-from torchdata.datapipes.utils.arguments import at_least
+from torchdata.datapipes.utils.arguments import as_bound, at_least
 from torchdata.datapipes.utils.lengths import SameLength
 
 
@@ -43,7 +43,7 @@ class ThreadPoolMapper(SameLength[T_co]):
         self.input_col = input_col
         self.output_col = output_column("ThreadPoolMapper", input_col, output_col)
         self.scheduled_tasks = at_least(1, "ThreadPoolMapper", "scheduled_tasks", scheduled_tasks)
-        self.max_workers = None if max_workers is None else at_least(1, "ThreadPoolMapper", "max_workers", max_workers)
+        self.max_workers = None if max_workers is None else as_bound("ThreadPoolMapper", "max_workers", max_workers)
         self.threadpool_kwargs = threadpool_kwargs
 
     def _submitted(self, pool: futures.Executor, items: Iterable[Any]) -> Iterator["futures.Future[T_co]"]:

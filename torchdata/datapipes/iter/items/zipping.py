@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import IterDataPipe, MapDataPipe, functional_datapipe
 
 from torchdata.datapipes._base import Pipe
-from torchdata.datapipes.utils.arguments import at_least, check_callable, check_type
+from torchdata.datapipes.utils.arguments import as_bound, check_callable, check_type
 from torchdata.datapipes.utils.lengths import input_length
 from torchdata.datapipes.utils.streams import janitor
 
@@ -116,7 +116,7 @@ class IterKeyZipper(Pipe[Any]):
         self.key_fn = key_fn
         self.ref_key_fn = key_fn if ref_key_fn is None else ref_key_fn
         self.keep_key = keep_key
-        self.buffer_size = None if buffer_size is None else at_least(1, "IterKeyZipper", "buffer_size", buffer_size)
+        self.buffer_size = None if buffer_size is None else as_bound("IterKeyZipper", "buffer_size", buffer_size)
         self.merge_fn = merge_fn
 
     def __iter__(self) -> Iterator[Any]:

@@ -2,21 +2,17 @@
 
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import closing
-from itertools import islice
 from typing import Any
 
 from torch.utils.data import functional_datapipe
 
-from torchdata.datapipes._base import Stage
 from torchdata.datapipes._io.pairs import open_streams
 from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes.iter.records.csv_rows import dialect_of, read_rows
-from torchdata.datapipes.iter.records.text import check_codec, read_lines
-from torchdata.datapipes.utils.arguments import at_least
+from torchdata.datapipes.iter.records.line_stage import LineStage
 
 
-class _CSVStage(Stage[Any]):
+class _CSVStage(LineStage):
     # Entries of `fmtparams` that are for `_records`, not for the dialect.
     _record_options: tuple[str, ...] = ()
 
@@ -31,13 +27,7 @@ class _CSVStage(Stage[Any]):
         return_path: bool = False,
         **fmtparams: Any,
     ) -> None:
-        check_codec(encoding, errors)
-        self.source_datapipe = source_datapipe
-        self.skip_lines = at_least(0, type(self).__name__, "skip_lines", skip_lines)
-        self.decode = decode
-        self.encoding = encoding
-        self.errors = errors
-        self.return_path = return_path
+        super().__init__(source_datapipe, skip_lines, decode, encoding, errors, return_path)
         self.fmtparams = fmtparams
         dialect_of(self._format())
 
@@ -48,12 +38,9 @@ class _CSVStage(Stage[Any]):
         raise NotImplementedError
 
     def _process(self, items: Iterable[Any]) -> Iterator[Any]:
-        for path, stream in open_streams(self, items):
-            with closing(stream):
-                lines = read_lines(
-                    path, stream, decode=self.decode, encoding=self.encoding, errors=self.errors, newline=""
-                )
-                rows = read_rows(path, islice(lines, self.skip_lines, None), self._format(), self.skip_lines)
+        for path, stream in open_streams(self, items, or_lines=True):
+            with self._lines(path, stream, "") as lines:
+                rows = read_rows(path, lines, self._format(), self.skip_lines)
                 for record in self._records(path, rows):
                     yield (path, record) if self.return_path else record
 
@@ -125,7 +112,8 @@ class CSVDictParser(_CSVStage):
         width = len(names)
         last_column = {name: column for column, name in enumerate(names)}
         hidden = [column for column, name in enumerate(names) if last_column[name] != column]
-        watch_width = "restkey" not in self.fmtparams
+        # Longer rows are legal. Only under a header of one cell do they suggest that it is a title.
+        watch_width = width == 1 and not self.fmtparams.keys() & {"fieldnames", "restkey"}
         for row in rows:
             if len(row) < width:
                 row += [restval] * (width - len(row))

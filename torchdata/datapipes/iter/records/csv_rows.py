@@ -33,7 +33,7 @@ def dialect_of(fmtparams: dict[str, Any]) -> Any:
 def _warn_of_other_separator(path: object, line: str) -> None:
     unquoted = re.sub(r'"[^"]*("|$)', "", line)
     separator = max(";\t|", key=unquoted.count)
-    if unquoted.count(separator) > unquoted.count(","):
+    if separator in unquoted and "," not in unquoted:
         warnings.warn(
             f"{shown(path)} is being split at commas, but its first line looks separated by {separator!r}. "
             f"Pass `delimiter={separator!r}`, or `delimiter=','` if commas are right.",

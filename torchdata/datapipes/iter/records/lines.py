@@ -1,20 +1,18 @@
 """Lines and paragraphs."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
-from itertools import islice
 from typing import Any
 
 from torch.utils.data import functional_datapipe
 
 from torchdata.datapipes._base import Stage
 from torchdata.datapipes._io.pairs import is_pair, open_streams, type_names
-from torchdata.datapipes.iter.records.text import check_codec, read_lines
-from torchdata.datapipes.utils.arguments import at_least, check_callable
+from torchdata.datapipes.iter.records.line_stage import LineStage
+from torchdata.datapipes.utils.arguments import check_callable
 
 
 @functional_datapipe("readlines")
-class LineReader(Stage[Any]):
+class LineReader(LineStage):
     r"""Yields `(path, line)` for each line of each `(path, stream)`, and closes the stream.
 
     >>> import io
@@ -37,21 +35,14 @@ class LineReader(Stage[Any]):
         errors: str = "ignore",
         return_path: bool = True,
     ) -> None:
-        check_codec(encoding, errors)
-        self.source_datapipe = source_datapipe
-        self.skip_lines = at_least(0, type(self).__name__, "skip_lines", skip_lines)
+        super().__init__(source_datapipe, skip_lines, decode, encoding, errors, return_path)
         self.strip_newline = strip_newline
-        self.decode = decode
-        self.encoding = encoding
-        self.errors = errors
-        self.return_path = return_path
 
     def _process(self, items: Iterable[Any]) -> Iterator[Any]:
         strip_newline, return_path = self.strip_newline, self.return_path
-        for path, stream in open_streams(self, items):
-            with closing(stream):
-                lines = read_lines(path, stream, decode=self.decode, encoding=self.encoding, errors=self.errors)
-                for line in islice(lines, self.skip_lines, None):
+        for path, stream in open_streams(self, items, or_lines=True):
+            with self._lines(path, stream, "\n") as lines:
+                for line in lines:
                     if strip_newline:
                         line = line.strip("\r\n" if isinstance(line, str) else b"\r\n")
                     yield (path, line) if return_path else line

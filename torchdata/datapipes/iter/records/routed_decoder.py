@@ -24,6 +24,40 @@ def _add_place(error: Exception, place: str) -> None:
         error.args = (*error.args, place)
 
 
+class _Decoder:
+    """The `decoder` of a `RoutedDecoder`, with the attributes and methods of the one in torch."""
+
+    def __init__(self, key_fn: Callable[[str], str]) -> None:
+        check_callable("RoutedDecoder", "key_fn", key_fn)
+        self.key_fn = key_fn
+        self.handlers: list[Handler] = []
+
+    def add_handler(self, *handler: Handler) -> None:
+        for each in handler:
+            check_callable("RoutedDecoder", "handler", each)
+        self.handlers[:0] = handler
+
+    def decode1(self, key: str, data: Any) -> Any:
+        if hasattr(data, "read"):
+            with closing(data) as stream:
+                data = stream.read()
+            data = data.encode() if isinstance(data, str) else data
+        elif data is None or (isinstance(data, (bytes, str)) and not data):
+            return data
+        return next((value for handler in self.handlers if (value := handler(key, data)) is not None), data)
+
+    def value_of(self, path: str, data: Any) -> Any:
+        # A sample's own fields, such as `__key__`, are text.
+        is_field = isinstance(data, bytes) and str(path).startswith("_")
+        return data.decode() if is_field else self.decode1(self.key_fn(path), data)
+
+    def decode(self, data: Any) -> dict[str, Any]:
+        """The values of one `(path, data)` tuple, or of a list of them, by path."""
+        return {path: self.value_of(path, part) for path, part in ([data] if isinstance(data, tuple) else data or ())}
+
+    __call__ = decode
+
+
 # A name of its own lets a checkpoint open on a torch where `RoutedDecoder` is another class.
 class _RoutedDecoder(SameLength[tuple[str, Any]]):
     """Yields `(path, value)` for each `(path, stream or bytes)`, decoded by the first handler that takes it.
@@ -44,30 +78,13 @@ class _RoutedDecoder(SameLength[tuple[str, Any]]):
         *handlers: Handler,
         key_fn: Callable[[str], str] = extension_extract_fn,
     ) -> None:
-        check_callable("RoutedDecoder", "key_fn", key_fn)
         self.datapipe = datapipe
-        self.key_fn = key_fn
-        self.handlers: tuple[Handler, ...] = ()
+        self.decoder = _Decoder(key_fn)
         self.add_handler(*handlers or (basichandlers, imagehandler("torch")))
 
     def add_handler(self, *handler: Handler) -> None:
         """Add handlers, which are tried before the present ones."""
-        for each in handler:
-            check_callable("RoutedDecoder", "handler", each)
-        self.handlers = (*handler, *self.handlers)
-
-    def _decode(self, path: str, data: Any) -> Any:
-        if hasattr(data, "read"):
-            with closing(data) as stream:
-                data = stream.read()
-            data = data.encode() if isinstance(data, str) else data
-        elif isinstance(data, bytes) and str(path).startswith("_"):
-            # A sample's own fields, such as `__key__`.
-            return data.decode()
-        elif data is None or (isinstance(data, (bytes, str)) and not data):
-            return data
-        key = self.key_fn(path)
-        return next((value for handler in self.handlers if (value := handler(key, data)) is not None), data)
+        self.decoder.add_handler(*handler)
 
     def _process(self, items: Iterable[Any]) -> Iterator[tuple[str, Any]]:
         for item in items:
@@ -75,7 +92,7 @@ class _RoutedDecoder(SameLength[tuple[str, Any]]):
                 raise TypeError(f"RoutedDecoder takes (path, stream or bytes) pairs, but got {type_names(item)}.")
             path, data = item
             try:
-                value = self._decode(path, data)
+                value = self.decoder.value_of(path, data)
             except Exception as error:
                 _add_place(error, f"(while decoding {shown(path)})")
                 raise

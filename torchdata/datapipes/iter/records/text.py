@@ -22,11 +22,6 @@ _WIDE_MARKS = {
 _MARK_BYTES = 4
 
 
-def check_codec(encoding: str, errors: str) -> None:
-    codecs.lookup(encoding)
-    codecs.lookup_error(errors)
-
-
 def _marked_encoding(head: bytes, declared: str = "utf-8") -> str | None:
     """The encoding that a byte-order mark names, in a file that therefore cannot be the UTF-8 it was taken for."""
     if codecs.lookup(declared).name not in ("utf-8", "utf-8-sig"):
@@ -131,10 +126,10 @@ def _without_mark(lines: Iterator[Any], mark: Any) -> Iterator[Any]:
     return chain([first] if first else [], lines)
 
 
-def read_lines(
-    path: object, stream: Any, *, decode: bool, encoding: str, errors: str, newline: str = "\n"
-) -> Iterator[Any]:
+def read_lines(path: object, stream: Any, *, decode: bool, encoding: str, errors: str, newline: str) -> Iterator[Any]:
     """The lines of `stream` with their ends, less a byte-order mark. They are bytes if it is binary and not decoded."""
+    if not hasattr(stream, "read"):
+        return (line.decode(encoding, errors) if decode and isinstance(line, bytes) else line for line in stream)
     if is_text(stream):
         return _without_mark(_native_lines(path, stream), BOM)
     chunks = _chunks(stream)

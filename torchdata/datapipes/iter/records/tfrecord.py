@@ -2,11 +2,12 @@
 
 import struct
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from itertools import count
 from typing import Any
 
 from torch.utils.data import functional_datapipe
+from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from torchdata.datapipes._base import Stage
 from torchdata.datapipes._io.pairs import open_streams
@@ -61,7 +62,7 @@ def _next_record(stream: Any, crc32c: Callable[[bytes], int] | None) -> bytes | 
 
 @functional_datapipe("load_from_tfrecord")
 class TFRecordLoader(Stage[TFRecordExample]):
-    """Yields a dict of features for each example in each `(path, binary stream)` of TFRecords, and closes the stream.
+    """Yields a dict of features for each example in each `(path, binary stream)` of TFRecords.
 
     >>> import io, torch
     >>> record = bytes.fromhex("0f000000000000006d532b090a0d0a0b0a017812061a040a0201028a05cc54")
@@ -111,7 +112,8 @@ class TFRecordLoader(Stage[TFRecordExample]):
 
     def _process(self, items: Iterable[Any]) -> Iterator[TFRecordExample]:
         for path, stream in open_streams(self, items, binary=True):
-            with closing(stream):
+            # A bare stream is its owner's, who may rewind it for another pass.
+            with closing(stream) if isinstance(stream, StreamWrapper) else nullcontext():
                 yield from self._examples(path, stream)
 
     def __len__(self) -> int:

@@ -18,11 +18,18 @@ _PROVIDERS = ("ais", "aws", "s3", "gcp", "gs", "azure", "oci")
 
 
 class _AISStage(ClientStage[T_co]):
+    _unlisted = ("client",)
+
     def __init__(self, source_datapipe: IterDataPipe, url: str, length: int = -1) -> None:
         self._sdk()
         self.source_datapipe = source_datapipe
         self._url = url
         self.length = length
+
+    @property
+    def client(self) -> Any:
+        """The SDK's client, one for each process."""
+        return self._client()
 
     def _sdk(self) -> Any:
         return require("aistore.sdk", extra="ais", needed_by=type(self).__name__)
@@ -50,7 +57,7 @@ class AISFileLister(_AISStage[str]):
             # The SDK's own iterator fails on an empty page that is not the last.
             while position.get("continuation_token") != "":
                 with Redaction(self._url):
-                    page = self._client().bucket(name, provider).list_objects(prefix=prefix, **position)
+                    page = self.client.bucket(name, provider).list_objects(prefix=prefix, **position)
                 position = {"uuid": page.uuid, "continuation_token": page.continuation_token}
                 yield from (f"{provider}://{name}/{entry.name}" for entry in page.entries)
 
@@ -73,7 +80,7 @@ class AISFileLoader(_AISStage[tuple[str, StreamWrapper]], SameLength[tuple[str, 
         for url in items:
             provider, bucket, key = split_object_url(url, _PROVIDERS, self, needs_key=True)
             with Redaction(self._url):
-                get = partial(_get, self._client().bucket(bucket, provider).object(key))
+                get = partial(_get, self.client.bucket(bucket, provider).object(key))
                 body = resumable_body(url, get({}), get)
             yield url, StreamWrapper(body)
 

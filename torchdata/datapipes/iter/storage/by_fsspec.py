@@ -20,6 +20,7 @@ from torchdata.datapipes.utils.lengths import SameLength
 
 # File systems that show a file while it is written, and rename over another cheaply.
 _RENAMING = frozenset({"memory", "sftp", "hdfs"})
+_OPTIONS = ("kwargs_for_connection", "kwargs_for_open")
 
 
 def _locate(url: Any, options: dict[str, Any]) -> tuple[Any, str]:
@@ -41,16 +42,17 @@ class FSSpecFileLister(Stage[str]):
     """
 
     _input = "datapipe"
+    _unlisted = _OPTIONS
 
     def __init__(self, root: Any, masks: Masks = "", **kwargs: Any) -> None:
         self.datapipe = roots_pipe(root)
         self.masks = masks
-        self._options = kwargs
+        self.kwargs_for_connection = kwargs
 
     def _process(self, items: Iterable[Any]) -> Iterator[str]:
         for root in map(os.fspath, items):
-            with Redaction(root, self._options):
-                fs, path = _locate(root, self._options)
+            with Redaction(root, self.kwargs_for_connection):
+                fs, path = _locate(root, self.kwargs_for_connection)
                 names = None if fs.isfile(path) else sorted(fs.ls(path, detail=False))
             if names is None:
                 yield root
@@ -82,6 +84,8 @@ class FSSpecFileOpener(SameLength[tuple[str, StreamWrapper]]):
     [('memory://greeting', b'hello')]
     """
 
+    _unlisted = _OPTIONS
+
     def __init__(
         self,
         source_datapipe: IterDataPipe,
@@ -92,15 +96,15 @@ class FSSpecFileOpener(SameLength[tuple[str, StreamWrapper]]):
     ) -> None:
         self.source_datapipe = source_datapipe
         self.mode = mode
-        self._open_options = kwargs_for_open or {}
-        self._options = kwargs
+        self.kwargs_for_open = kwargs_for_open or {}
+        self.kwargs_for_connection = kwargs
 
     def _process(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
         for url in items:
-            redaction = Redaction(url, self._options, self._open_options)
+            redaction = Redaction(url, self.kwargs_for_connection, self.kwargs_for_open)
             with redaction:
-                fs, path = _locate(url, self._options)
-            stream = opened(partial(fs.open, path, **self._open_options), self.mode, redaction)
+                fs, path = _locate(url, self.kwargs_for_connection)
+            stream = opened(partial(fs.open, path, **self.kwargs_for_open), self.mode, redaction)
             # The file system of an archive closes its files when it is dropped.
             vars(stream)["_file_system"] = fs
             yield url, stream
@@ -117,6 +121,8 @@ class FSSpecSaver(SameLength[str]):
     `kwargs_for_open` to its `open`.
     """
 
+    _unlisted = _OPTIONS
+
     def __init__(
         self,
         source_datapipe: IterDataPipe,
@@ -129,21 +135,21 @@ class FSSpecSaver(SameLength[str]):
         self.source_datapipe = source_datapipe
         self.mode = mode if mode.startswith(("a", "x")) else write_mode(mode)
         self.filepath_fn = filepath_fn
-        self._open_options = kwargs_for_open or {}
-        self._options = kwargs
+        self.kwargs_for_open = kwargs_for_open or {}
+        self.kwargs_for_connection = kwargs
 
     def _process(self, items: Iterable[Any]) -> Iterator[str]:
         for item in items:
             url, data = destination(item, self.filepath_fn, self)
-            with Redaction(url, self._options, self._open_options):
+            with Redaction(url, self.kwargs_for_connection, self.kwargs_for_open):
                 self._save(url, data)
             yield url
 
     def _save(self, url: Any, data: Any) -> None:
         from fsspec.core import get_compression
 
-        fs, path = _locate(url, self._options)
-        options = dict(self._open_options)
+        fs, path = _locate(url, self.kwargs_for_connection)
+        options = dict(self.kwargs_for_open)
         if "compression" in options:
             # A draft's name would not tell it.
             options["compression"] = get_compression(path, options["compression"])

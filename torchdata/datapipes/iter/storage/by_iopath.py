@@ -20,6 +20,8 @@ from torchdata.datapipes.utils.lengths import SameLength
 
 
 class _IoPathStage(ClientStage[T_co]):
+    _unlisted = ("pathmgr",)
+
     def __init__(self, pathmgr: Any, handler: Any) -> None:
         self._module("file_io")
         self._given_manager = pathmgr
@@ -30,6 +32,10 @@ class _IoPathStage(ClientStage[T_co]):
     @property
     def pathmgr(self) -> Any:
         return self._client()
+
+    @pathmgr.setter
+    def pathmgr(self, manager: Any) -> None:
+        self._given_manager, self._connected = manager, None
 
     def register_handler(self, handler: Any, allow_override: bool = False) -> None:
         """Let the iopath `PathHandler` serve the paths that start with its prefixes."""

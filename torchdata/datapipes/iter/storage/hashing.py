@@ -26,6 +26,8 @@ class HashChecker(SameLength[tuple[str, Any]]):
     seek, such as a download, is copied to a temporary file for that.
     """
 
+    _unlisted = ("hash_dict",)
+
     def __init__(
         self,
         source_datapipe: IterDataPipe,
@@ -34,12 +36,12 @@ class HashChecker(SameLength[tuple[str, Any]]):
         rewind: bool = True,
     ) -> None:
         self.source_datapipe = source_datapipe
-        self._hash_dict = hash_dict
+        self.hash_dict = hash_dict
         self.hash_type = checked_hash_type(hash_type)
         self.rewind = rewind
 
     def _process(self, items: Iterable[Any]) -> Iterator[tuple[str, Any]]:
-        digests = Digests(self._hash_dict, self.hash_type)
+        digests = Digests(self.hash_dict, self.hash_type)
         for name, data in items:
             if not hasattr(data, "read"):
                 digests.check(name, data)

@@ -24,18 +24,20 @@ class HuggingFaceHubReader(Pipe[Any]):
     with `sharding_filter`.
     """
 
+    _unlisted = ("config_kwargs",)
+
     def __init__(self, dataset: str, **config_kwargs: Any) -> None:
         self._library()
         self.dataset = dataset
-        self._config_kwargs = config_kwargs
+        self.config_kwargs = config_kwargs
 
     def _library(self) -> Any:
         return require("datasets", extra="huggingface", needed_by=type(self).__name__)
 
     def __iter__(self) -> Iterator[Any]:
         datasets = self._library()
-        with Redaction(self.dataset, self._config_kwargs):
-            rows = datasets.load_dataset(path=self.dataset, **{"streaming": True, **self._config_kwargs})
+        with Redaction(self.dataset, self.config_kwargs):
+            rows = datasets.load_dataset(path=self.dataset, **{"streaming": True, **self.config_kwargs})
             if isinstance(rows, Mapping):
                 if len(rows) != 1:
                     raise ValueError(f"{self.dataset} has the splits {list(map(str, rows))}. Pick one with `split=`.")

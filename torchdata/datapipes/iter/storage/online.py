@@ -17,6 +17,7 @@ from torchdata.datapipes.utils.lengths import SameLength
 
 class _UrlReader(SameLength[tuple[str, StreamWrapper]]):
     _run_state = ("_skipped",)
+    _unlisted = ("query_params",)
     # A disk cache watches this count, so that it does not record an entry with a file missing.
     _skipped = 0
 
@@ -24,29 +25,32 @@ class _UrlReader(SameLength[tuple[str, StreamWrapper]]):
         self, source_datapipe: IterDataPipe, *, timeout: Any = None, skip_on_error: bool = False, **kwargs: Any
     ) -> None:
         for seconds in timeout if isinstance(timeout, tuple) else [timeout]:
-            if seconds is not None and not (isinstance(seconds, (float, Real)) and 0 < float(seconds) < math.inf):
+            # Other objects, such as a `urllib3.Timeout`, are for requests to judge.
+            if isinstance(seconds, str) or (isinstance(seconds, (float, Real)) and not 0 < float(seconds) < math.inf):
                 raise ValueError(f"`timeout` must be a positive number of seconds or a pair, but got {timeout!r}.")
         self.source_datapipe = source_datapipe
         self.timeout = timeout
         self.skip_on_error = skip_on_error
-        self._options = kwargs
+        self.query_params = kwargs
 
     def _is_on_drive(self, url: str) -> bool:
         raise NotImplementedError
 
-    def _open(self, client: HttpClient, url: str) -> tuple[str, IO[bytes]]:
+    def _open(self, client: HttpClient, item: Any) -> tuple[Any, IO[bytes]]:
+        # As requests does, take bytes and URL objects too.
+        url = item.decode() if isinstance(item, bytes) else str(item)
+        if not isinstance(item, (str, bytes)) and not url.lower().startswith(("http://", "https://")):
+            raise TypeError(f"{type(self).__name__} needs URLs as strings, but got a {type(item).__name__}.")
         if self._is_on_drive(url):
             return open_drive_file(client, url)
-        return url, client.body(url, client.get(url))
+        return item, client.body(url, client.get(url))
 
     def _process(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
-        with closing(HttpClient(self.timeout, self._options)) as client:
+        with closing(HttpClient(self.timeout, self.query_params)) as client:
             for url in items:
-                if not isinstance(url, str):
-                    raise TypeError(f"{type(self).__name__} needs URLs as strings, but got a {type(url).__name__}.")
                 try:
                     name, body = self._open(client, url)
-                except (OSError, RuntimeError, ValueError) as error:
+                except Exception as error:
                     if not self.skip_on_error:
                         raise
                     self._skipped += 1

@@ -25,11 +25,11 @@ class Saver(SameLength[str]):
     ) -> None:
         self.source_datapipe = source_datapipe
         self.mode = write_mode(mode)
-        self.filepath_fn = filepath_fn
+        self.fn = filepath_fn
 
     def _process(self, items: Iterable[Any]) -> Iterator[str]:
         for item in items:
-            path, data = destination(item, self.filepath_fn, self)
+            path, data = destination(item, self.fn, self)
             with replacing(path) as draft, open(draft, self.mode) as file:
                 write_data(file, data, self.mode, path)
             yield path

@@ -1,0 +1,27 @@
+"""Keeps a pipe's input as deep in the graph as it is in torchdata 0.9, where the pipe is made of several.
+
+The loader deals seeds breadth first, so with shufflers on several branches, their depths decide which gets which.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torchdata.datapipes._base import Stage, T_co
+
+
+class _Spacer(Stage[T_co]):
+    def __init__(self, source_datapipe: Any) -> None:
+        self.source_datapipe = source_datapipe
+
+    def _process(self, items: Iterable[T_co]) -> Iterator[T_co]:
+        yield from items
+
+    def __len__(self) -> int:
+        return len(self.source_datapipe)
+
+
+def spaced(pipe: Any, levels: int) -> Any:
+    """`pipe`, behind `levels` stages that change nothing."""
+    for _ in range(levels):
+        pipe = _Spacer(pipe)
+    return pipe
