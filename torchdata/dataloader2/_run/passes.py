@@ -1,7 +1,6 @@
 """One pass over a graph, from its first item to the release of all that it holds."""
 
 import inspect
-import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -10,9 +9,9 @@ from torchdata.dataloader2._run import chain
 from torchdata.dataloader2._run.messages import name_sample
 from torchdata.dataloader2._run.profile import Profile, Row
 from torchdata.dataloader2.graph.utils import pipes_of
-from torchdata.datapipes._torch import ChildDataPipe
 from torchdata.datapipes.iter import BatchAsyncMapper, InMemoryCacheHolder, Mapper, Shuffler, ThreadPoolMapper
 from torchdata.datapipes.iter.flow.relay import Relay
+from torchdata.datapipes.iter.flow.shared_branches import guard_branch_points
 
 _THREADED = (Relay, ThreadPoolMapper, BatchAsyncMapper)
 
@@ -25,6 +24,8 @@ class Pass:
 
     def __init__(self, datapipe: Any, profile_as: int | None = None) -> None:
         self.pipes: list[Any] = pipes_of(datapipe)
+        # A traceback may keep the last pass's iterators alive, and drop them in the middle of this one.
+        guard_branch_points(self.pipes)
         self.source, self.stages = chain.linear_chain(datapipe)
         self.relays: list[Any] = []
         while self.stages and isinstance(self.stages[-1], Relay):
@@ -94,12 +95,6 @@ class Pass:
         """Make the error ready for the user, and end the pass."""
         if isinstance(error, Exception):
             name_sample(error)
-        if any(isinstance(pipe, ChildDataPipe) for pipe in self.pipes):
-            # A traceback keeps the iterators of other branches alive. Dropped later, they would end the next pass.
-            for frame, _ in traceback.walk_tb(error.__traceback__):
-                if frame.f_code.co_flags & inspect.CO_GENERATOR:
-                    with suppress(RuntimeError):
-                        frame.clear()
         self.close()
 
     def close(self) -> None:

@@ -8,8 +8,9 @@ from torch.utils.data import IterDataPipe, functional_datapipe
 
 from torchdata.datapipes._base import T_co
 from torchdata.datapipes.iter.flow.relay import Relay
-from torchdata.datapipes.iter.flow.shared_branches import lock_branch_points
+from torchdata.datapipes.iter.flow.shared_branches import guard_branch_points
 from torchdata.datapipes.utils.pinning import pin_memory_fn
+from torchdata.datapipes.utils.topology import upstream_of
 
 
 @functional_datapipe("prefetch")
@@ -28,11 +29,11 @@ class Prefetcher(Relay[T_co]):
         self.source_datapipe = source_datapipe
         self.buffer_size = buffer_size
         # Now, because a sibling branch may start before this pipe does.
-        lock_branch_points(self)
+        guard_branch_points(pipe for pipe, _ in upstream_of(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        lock_branch_points(self)
+        guard_branch_points(pipe for pipe, _ in upstream_of(self))
 
     def _prepared(self, items: Iterable[Any]) -> Iterable[T_co]:
         return items

@@ -1,19 +1,20 @@
-"""Lets threads read the branches of one `fork` or `demux`, whose common buffer torch does not lock."""
+"""Guards the buffer that the branches of a `fork` or `demux` share.
+
+torch does not lock it against threads, and lets an iterator of an earlier pass end the current one as it is dropped.
+"""
 
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torchdata.datapipes._torch import ChildDataPipe
-from torchdata.datapipes.utils.topology import upstream_of
-from torchdata.datapipes.utils.traverse import DataPipe
 
 
-def lock_branch_points(datapipe: DataPipe) -> None:
-    """Guard each branch point upstream of `datapipe`. The guard is not pickled."""
-    for pipe, _ in upstream_of(datapipe):
-        if isinstance(pipe, ChildDataPipe) and "get_next_element_by_instance" not in vars(pipe.main_datapipe):
+def guard_branch_points(pipes: Iterable[Any]) -> None:
+    """Guard the buffer of each branch among `pipes`. The guard is not pickled."""
+    for pipe in pipes:
+        if ChildDataPipe in type(pipe).__mro__ and "get_next_element_by_instance" not in vars(pipe.main_datapipe):
             guard = _Guard(pipe.main_datapipe)
             vars(pipe.main_datapipe).update(get_next_element_by_instance=guard.branch, reset=guard.reset)
 
