@@ -14,6 +14,7 @@ from torchdata.dataloader2._run.messages import name_stage
 from torchdata.datapipes import iter as pipes
 from torchdata.datapipes._base import Stage
 from torchdata.datapipes.iter.tar.fused import tar_samples
+from torchdata.datapipes.utils import StreamWrapper
 
 Items = Iterable[Any]
 
@@ -74,10 +75,10 @@ def _own_iter(pipe: Any) -> Items:
     return type(pipe).__iter__.__wrapped__(pipe)
 
 
-def _unhooked(stage: Any, items: Items) -> Items:
+def _unhooked(stage: Any, items: Items, **overrides: Any) -> Items:
     """torch's own code for a stage that keeps no state, run on a copy that reads `items`."""
     copy = object.__new__(type(stage))
-    vars(copy).update(vars(stage), datapipe=items)
+    vars(copy).update(vars(stage), datapipe=items, **overrides)
     return _own_iter(copy)
 
 
@@ -89,6 +90,22 @@ def _mapped(mapper: Any, items: Items) -> Items:
     fn = mapper.fn
     for data in items:
         yield fn(data)
+
+
+def _filtered(stage: Any, items: Items) -> Items:
+    if stage.input_col is not None:
+        yield from _unhooked(stage, items)
+        return
+    # torch asks of each verdict whether it is a pandas column, and for that each worker would import pandas.
+    fn = stage.filter_fn
+    for data in items:
+        verdict = fn(data)
+        if verdict is True:
+            yield data
+        elif verdict is False:
+            StreamWrapper.close_streams(data)
+        else:
+            yield from _unhooked(stage, [data], filter_fn=lambda _, verdict=verdict: verdict)
 
 
 def _sharded(point: Any, items: Items) -> Items:
@@ -126,7 +143,7 @@ _STEPS: dict[type, Callable[[Any, Items], Items]] = {
     pipes.Batcher: _unhooked,
     pipes.Collator: _mapped,
     pipes.FileOpener: _unhooked,
-    pipes.Filter: _unhooked,
+    pipes.Filter: _filtered,
     pipes.Mapper: _mapped,
     pipes.ShardingFilter: _sharded,
     pipes.Shuffler: _shuffled_if_plain,
