@@ -18,7 +18,7 @@ from torchdata.dataloader2.graph.utils import pipes_of
 from torchdata.dataloader2.random import SeedGenerator, global_state
 from torchdata.dataloader2.random.global_state import GlobalState
 from torchdata.dataloader2.reading_service import DistributedReadingService
-from torchdata.dataloader2.reading_service.sequential import is_built_in, members
+from torchdata.dataloader2.reading_service.layout import hooks_of, is_built_in, members
 from torchdata.dataloader2.stats import Recorder
 from torchdata.datapipes.iter import MapToIterConverter
 
@@ -65,10 +65,7 @@ class Engine:
         self.datapipe = datapipe
         self._service, self._recorder = service, recorder
         self._ranked = [member for member in members(service) if isinstance(member, DistributedReadingService)]
-        hooks = [
-            getattr(member, name, None) for member in members(service) for name in ("_reset_fn", "worker_reset_fn")
-        ]
-        self._carry = Carry(datapipe, hooks)
+        self._carry = Carry(datapipe, hooks_of(service).values())
         self.epoch: Epoch | None = None
 
     def start(self, seeds: EpochSeeds, saved: Position | None = None, fast_forward: bool | None = None) -> Epoch:

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from time import perf_counter
@@ -27,11 +28,9 @@ from torchdata.dataloader2.graph.serialization import Snapshot, unwrap
 from torchdata.dataloader2.random.seed_generator import checked_seed
 from torchdata.dataloader2.reading_service import (
     CheckpointableReadingServiceInterface,
-    DistributedReadingService,
-    MultiProcessingReadingService,
     ReadingServiceInterface,
 )
-from torchdata.dataloader2.reading_service.sequential import is_built_in, members
+from torchdata.dataloader2.reading_service.layout import is_built_in, layout_of, members
 from torchdata.dataloader2.stats import Recorder, Stats
 from torchdata.datapipes._base import T_co
 from torchdata.datapipes.iter import MapToIterConverter
@@ -152,6 +151,8 @@ class DataLoader2(Generic[T_co]):
         self._graph = Blueprint(datapipe)
         self.datapipe: Any = self._graph.copy()
         self._is_shut_down = False
+        # At exit, `__del__` may come only after the modules that it needs have been torn down.
+        weakref.finalize(self, _shut_down_if_alive, weakref.ref(self))
 
     def __iter__(self) -> DataLoader2Iterator[T_co]:
         """Start an epoch, unless nothing has been asked of the last one yet. Earlier iterators become invalid."""
@@ -263,17 +264,12 @@ class DataLoader2(Generic[T_co]):
     def __del__(self) -> None:
         self.shutdown()
 
-    def _layout(self) -> tuple[int, bool]:
-        services = members(self.reading_service)
-        workers = sum(each.num_workers for each in services if isinstance(each, MultiProcessingReadingService))
-        return workers, any(isinstance(each, DistributedReadingService) for each in services)
-
     def state_dict(self) -> dict[str, Any]:
         """The graph, the seeds and the position after the last item yielded, as plain data. Cheap at every step."""
         if self._loaded_from is not None:
             return dict(self._loaded_from)
         checkpoint = self._loaded or self._checkpoint()
-        return saved_state.write(checkpoint, self._graph.crc, self._layout())
+        return saved_state.write(checkpoint, self._graph.crc, layout_of(self.reading_service))
 
     def _checkpoint(self) -> Checkpoint:
         service = self.reading_service
@@ -310,7 +306,7 @@ class DataLoader2(Generic[T_co]):
             raise RuntimeError(
                 "This DataLoader2's iterator has already been created, so it cannot load a state. Make a new loader."
             )
-        checkpoint = saved_state.load(state_dict, self._layout(), restart_epoch)
+        checkpoint = saved_state.load(state_dict, layout_of(self.reading_service), restart_epoch)
         graph = Blueprint.load(checkpoint.datapipe)
         graph.check_sizes(checkpoint.sizes)
         if self._engine is not None:
@@ -360,3 +356,8 @@ class DataLoader2(Generic[T_co]):
         elif edit := hook(*arguments):
             self.datapipe = edit(self.datapipe, *arguments)
         return hook is not None
+
+
+def _shut_down_if_alive(reference: "weakref.ref[DataLoader2[Any]]") -> None:
+    if (loader := reference()) is not None:
+        loader.shutdown()

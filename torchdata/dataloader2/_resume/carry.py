@@ -35,7 +35,7 @@ class Carry:
     def __init__(self, datapipe: Any, hooks: Iterable[Any] = ()) -> None:
         pipes = [pipe for pipe, _ in upstream_of(datapipe)] if is_pipe(datapipe) else []
         roots = [*enumerate(pipes), *((-1 - number, hook) for number, hook in enumerate(hooks))]
-        self._roots = {number: root for number, root in roots if _parts(root) or (is_pipe(root) and not is_stock(root))}
+        self._roots = {number: root for number, root in roots if _may_change(root)}
         self._first = self._read()
 
     def __bool__(self) -> bool:
@@ -109,7 +109,7 @@ def _parts(owner: Any) -> dict[Any, Any]:
         return {
             name: value
             for name, value in state.items()
-            if name in carried or not (name.startswith("_") or is_pipe(value) or not _has_attributes(value))
+            if name in carried or (not name.startswith("_") and not is_pipe(value) and _may_change(value))
         }
     if isinstance(owner, (list, tuple, dict)):
         if len(owner) > _MAX_SEARCHED:
@@ -129,9 +129,13 @@ def _parts(owner: Any) -> dict[Any, Any]:
     return dict(getattr(owner, "__dict__", ()))
 
 
-def _has_attributes(value: Any) -> bool:
-    """Whether an argument of a stock pipe is a user's object or closure, not data."""
-    return not isinstance(value, (list, tuple, dict)) and bool(_parts(value))
+def _may_change(value: Any) -> bool:
+    """Whether this is a user's pipe, object or closure, or holds one. Containers count as data."""
+    if isinstance(value, (list, tuple, dict, type, types.ModuleType, enum.Enum)):
+        return False
+    if isinstance(value, types.FunctionType) or (is_pipe(value) and is_stock(value)):
+        return bool(_parts(value))
+    return hasattr(value, "__dict__")
 
 
 def _assign(owner: Any, key: Any, value: Any) -> None:

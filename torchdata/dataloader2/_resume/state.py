@@ -10,6 +10,7 @@ from torchdata.dataloader2._resume.position import EpochSeeds, Origin, PastEpoch
 from torchdata.dataloader2._resume.replay import RESTART_HINT, Progress
 from torchdata.dataloader2._resume.sizes import Sizes
 from torchdata.dataloader2.random import SeedGenerator
+from torchdata.dataloader2.reading_service.layout import Layout
 from torchdata.datapipes._ranks import rank_and_world_size
 
 SERIALIZED_DATAPIPE_KEY_NAME = "serialized_datapipe"
@@ -59,8 +60,7 @@ class Checkpoint:
         return replace(self, status=status, position=Position(self.position.origin), sizes={})
 
 
-def write(checkpoint: Checkpoint, datapipe_crc: int, layout: tuple[int, bool]) -> dict[str, Any]:
-    """`layout` is the number of workers, and whether the service is distributed."""
+def write(checkpoint: Checkpoint, datapipe_crc: int, layout: Layout) -> dict[str, Any]:
     rank, world_size = rank_and_world_size()
     seeding, seeds = checkpoint.seeding, checkpoint.seeds
     generators = seeding.generator, SeedGenerator._from_state(seeds.generator)
@@ -71,7 +71,7 @@ def write(checkpoint: Checkpoint, datapipe_crc: int, layout: tuple[int, bool]) -
         "epoch": (checkpoint.status, seeds.is_seeded, seeds.shared),
     }
     position = {
-        "layout": layout,
+        "layout": tuple(layout),
         "checksums": (datapipe_crc, _checksum(common)),
         "position": _plain(checkpoint.position),
         "next_origin": _plain(checkpoint.next_origin),
@@ -98,7 +98,7 @@ def _origin(history: Any, changes: Any) -> Origin:
     return Origin(tuple(PastEpoch(EpochSeeds(*seeds), *rest) for seeds, *rest in history), changes)
 
 
-def load(state: Any, layout: tuple[int, bool], restart_epoch: bool) -> Checkpoint:
+def load(state: Any, layout: Layout, restart_epoch: bool) -> Checkpoint:
     """What a loader of this layout is to do with `state`. Raises ValueError if it does not fit."""
     if not hasattr(state, "keys") or SERIALIZED_DATAPIPE_KEY_NAME not in state:
         raise ValueError(f"This is no state of a DataLoader2: it has no {SERIALIZED_DATAPIPE_KEY_NAME!r}.")
@@ -175,7 +175,7 @@ def _read_common(entries: dict[str, Any]) -> Checkpoint:
     )
 
 
-def _read_position(entries: dict[str, Any], checkpoint: Checkpoint, layout: tuple[int, bool]) -> str | None:
+def _read_position(entries: dict[str, Any], checkpoint: Checkpoint, layout: Layout) -> str | None:
     """Fill in the position. Returns how the saved layout differs from `layout`, if it does."""
     saved = pickle.loads(zlib.decompress(entries["position"]))
     if saved["checksums"] != (zlib.crc32(checkpoint.datapipe), _checksum(entries)):

@@ -29,7 +29,7 @@ def stage_name(pipe: Any) -> str:
         return f"{stage_name(pipe.main_datapipe).lstrip('_')}[{pipe.instance_id}]"
     name = type(pipe).__name__.replace("IterDataPipe", "")
     for attribute, fn in getattr(pipe, "__dict__", {}).items():
-        if attribute.endswith(("fn", "func")) and callable(fn) and not is_pipe(fn):
+        if attribute.endswith("fn") and attribute != "copy_fn" and callable(fn) and not is_pipe(fn):
             while isinstance(fn, functools.partial):
                 fn = fn.func
             return f"{name}({getattr(fn, '__name__', type(fn).__name__)})"
