@@ -1,0 +1,315 @@
+"""A restored loader yields what the unbroken run would have."""
+
+import itertools
+import random
+import warnings
+from functools import partial
+
+import numpy
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support.loaders import (
+    Local,
+    Rotating,
+    augment,
+    dispatched,
+    load,
+    numbers,
+    take,
+    tallied,
+    tally,
+    until_error,
+    workers,
+)
+from support.shards import checked_key, write_shards
+from torchdata.dataloader2 import DataLoader2, InProcessReadingService
+from torchdata.dataloader2._resume.bypass import is_plain
+from torchdata.dataloader2.random import global_state
+from torchdata.datapipes.iter import IterableWrapper, IterDataPipe, SampleMultiplexer
+
+
+class Numbering:
+    def __init__(self):
+        self.calls = 0
+        self.rng = numpy.random.default_rng(0)
+
+    def __call__(self, item):
+        self.calls += 1
+        return item, self.calls, self.rng.random()
+
+
+def numbering_closure():
+    calls = 0
+
+    def number(item):
+        nonlocal calls
+        calls += 1
+        return item, calls
+
+    return number
+
+
+def coin(item):
+    return random.random() < 0.8
+
+
+def is_not_fourth(item):
+    return len(repr(item)) % 4 != 0
+
+
+def append_mark(item):
+    item.append("seen")
+    return repr(item)
+
+
+def listed(item):
+    return [item]
+
+
+def add_a_stage(pipe, info, seed_generator):
+    return pipe.map(partial(tag, seed_generator.generate_seed() % 10))
+
+
+def tag(value, item):
+    return item, value
+
+
+SOURCES = {
+    "range": lambda: IterableWrapper(range(37)).shuffle(),
+    "own pipe": lambda: Rotating(23),
+    "mixed": lambda: SampleMultiplexer({IterableWrapper(range(9)): 1, IterableWrapper("abcdefghijk"): 2}, seed=3),
+}
+STAGES = {
+    "shuffle": lambda pipe: pipe.shuffle(buffer_size=5),
+    "augment": lambda pipe: pipe.map(augment),
+    "batch": lambda pipe: pipe.batch(3),
+    "filter": lambda pipe: pipe.filter(is_not_fourth),
+    "random filter": lambda pipe: pipe.filter(coin),
+    "object": lambda pipe: pipe.map(Numbering()),
+    "closure": lambda pipe: pipe.map(numbering_closure()),
+    "edit in place": lambda pipe: pipe.map(listed).repeat(2).map(append_mark),
+    "memory cache": lambda pipe: pipe.in_memory_cache(),
+}
+SERVICES = {
+    "none": lambda: None,
+    "in process": InProcessReadingService,
+    "prefetching": partial(InProcessReadingService, 3),
+    "growing in process": partial(InProcessReadingService, reset_fn=add_a_stage),
+    "workers": partial(workers, 3),
+    "on demand": partial(workers, worker_prefetch_cnt=0, main_prefetch_cnt=0),
+    "growing in workers": partial(workers, worker_reset_fn=add_a_stage),
+}
+ENDINGS = {
+    "nothing": lambda pipe: pipe,
+    "prefetch": lambda pipe: pipe.prefetch(4),
+    "local": lambda pipe: Local(pipe).batch(2),
+}
+
+
+def seed_all(seed):
+    for seed_globals in random.seed, numpy.random.seed, torch.manual_seed:
+        seed_globals(seed)
+
+
+@pytest.mark.filterwarnings("ignore:.*not supported by pickle")
+@settings(max_examples=100)
+@given(
+    source=st.sampled_from(sorted(SOURCES)),
+    dispatch=st.booleans(),
+    stages=st.lists(st.sampled_from(sorted(STAGES)), max_size=4),
+    ending=st.sampled_from(sorted(ENDINGS)),
+    service=st.sampled_from(sorted(SERVICES)),
+    seed=st.sampled_from([None, 11]),
+    stops=st.lists(st.floats(0, 0.99), min_size=1, max_size=3),
+)
+def test_stopping_anywhere_changes_nothing(source, dispatch, stages, ending, service, seed, stops):
+    def new_loader():
+        pipe = dispatched(SOURCES[source]()) if dispatch else SOURCES[source]().sharding_filter()
+        for name in stages:
+            pipe = STAGES[name](pipe)
+        seed_all(0)
+        loader = DataLoader2(ENDINGS[ending](pipe), reading_service=SERVICES[service]())
+        if seed is not None:
+            loader.seed(seed)
+        return loader
+
+    with new_loader() as loader:
+        # None stands for the end of an epoch.
+        expected = [item for _ in range(3) for item in [*loader, None]]
+    stops = {int(share * len(expected)) for share in stops}
+    loader, items = new_loader(), None
+    for index, item in enumerate(expected):
+        if index in stops:
+            state = loader.state_dict()
+            loader.shutdown()
+            callers = global_state.capture()
+            loader, items = DataLoader2.from_state(state, SERVICES[service]()), None
+            global_state.restore(callers)
+            if item is None and index and expected[index - 1] is not None:
+                continue  # Stopped after the last item: the next epoch starts at once.
+        items = items or iter(loader)
+        assert next(items, None) == item
+        items = None if item is None else items
+    loader.shutdown()
+
+
+def resumed_after(count, pipe, service, **options):
+    """The rest of the unbroken epoch, and a loader that should yield it."""
+    with DataLoader2(pipe, reading_service=service) as loader:
+        items = iter(loader)
+        take(items, count)
+        state = loader.state_dict()
+        return list(items), DataLoader2.from_state(state, service, **options)
+
+
+@pytest.mark.parametrize("service", [None, workers()])
+@pytest.mark.parametrize("ending", [lambda pipe: pipe, lambda pipe: pipe.prefetch(2)], ids=["plain", "prefetch"])
+def test_skipped_samples_are_hardly_decoded(service, ending, tmp_path):
+    pipe = IterableWrapper(write_shards(tmp_path, 4, 500)).shuffle().sharding_filter().open_files("rb")
+    pipe = pipe.load_from_tar().webdataset().filter(bool).shuffle(buffer_size=100)
+    pipe = pipe.map(partial(tally, tmp_path / "decoded")).map(checked_key)
+    pipe = pipe.map(augment) if service else pipe
+    rest, loader = resumed_after(360, ending(pipe.batch(5).collate(collate_fn=tuple)), service)
+    (tmp_path / "decoded").unlink()
+    assert list(loader) == rest
+    assert 200 <= tallied(tmp_path / "decoded") <= 200 + 1800 // 10
+
+
+class Tallying:
+    def __init__(self, path):
+        self.path = path
+
+    def __call__(self, item):
+        return tally(self.path, item)
+
+
+@pytest.mark.parametrize("service", [None, workers()])
+@pytest.mark.parametrize(
+    ("wrap", "fast_forward", "in_full"),
+    [(Tallying, None, True), (Tallying, True, False), (partial(partial, tally), False, True)],
+)
+def test_the_switch_overrides_the_choice(service, wrap, fast_forward, in_full, tmp_path):
+    path = tmp_path / "decoded"
+    rest, loader = resumed_after(900, numbers(1000).map(wrap(path)), service, fast_forward=fast_forward)
+    path.unlink()
+    assert list(loader) == rest
+    assert tallied(path) == 1000 if in_full else tallied(path) < 190
+
+
+def late_coin(item):
+    return item < 100 or coin(item)
+
+
+@pytest.mark.parametrize("service", [None, workers()])
+@pytest.mark.parametrize("divide", [IterableWrapper.functions["sharding_filter"], dispatched])
+def test_a_kept_stage_that_starts_to_draw_late(service, divide):
+    rest, loader = resumed_after(
+        200, divide(Rotating(300).map((1000).__rmod__)).filter(late_coin).map(augment), service
+    )
+    assert list(loader) == rest
+
+
+def test_which_functions_are_plain():
+    size, seen = 3, []
+    assert all(map(is_plain, [augment, len, str, partial(tally, "path"), lambda item: item * size]))
+    stateful = [Numbering(), Numbering().__call__, numbering_closure(), seen.append, partial(tag, seen), random.random]
+    assert not any(map(is_plain, [*stateful, lambda item: seen.append(item), lambda item, memo={}: item]))
+
+
+def test_in_process_only_the_generators_that_the_graph_uses_are_restored():
+    seed_all(0)
+    with DataLoader2(numbers(50).map(lambda item: (item, random.random()))) as loader:
+        items = iter(loader)
+        for _ in range(30):
+            next(items)
+            random.random(), torch.rand(1)
+        state = loader.state_dict()
+        rest = list(items)
+    seed_all(1)
+    before = global_state.capture()
+    assert list(DataLoader2.from_state(state, None)) == rest
+    assert list(global_state.changed(global_state.capture(), before)) == ["random"]
+
+
+def test_taking_a_state_at_every_step_disturbs_nothing():
+    def run(save):
+        seed_all(0)
+        with load(numbers(60).shuffle().map(augment)) as loader:
+            return [(item, save(loader))[0] for _ in range(2) for item in loader]
+
+    assert run(DataLoader2.state_dict) == run(id)
+
+
+def test_a_state_can_be_taken_after_a_failure_and_after_shutdown(tmp_path):
+    def fail_once(item):
+        if item == 5 and not (tmp_path / "mended").exists():
+            raise ValueError
+        return item
+
+    with load(numbers(9).map(fail_once)) as loader:
+        until_error(loader)
+    (tmp_path / "mended").touch()
+    assert list(DataLoader2.from_state(loader.state_dict(), workers())) == [5, 6, 7, 8]
+
+
+@pytest.mark.parametrize("seeds", [[7, None, None], [1, 2, 3]], ids=["once", "each epoch"])
+def test_a_script_may_seed_again_after_loading(seeds):
+    def run(loader):
+        for seed in seeds:
+            if seed is not None:
+                loader.seed(seed)
+            yield from loader
+
+    with load(numbers(10).shuffle()) as loader:
+        items = run(loader)
+        take(items, 4)
+        state = loader.state_dict()
+        assert list(run(DataLoader2.from_state(state, workers()))) == list(items)
+
+
+class SetEpoch:
+    epoch = 0
+
+    def __call__(self, pipe, info, seed_generator):
+        self.epoch += 1
+        pipe.source_datapipe.iterable = range(self.epoch * 10, self.epoch * 10 + 6)
+        return pipe
+
+
+@pytest.mark.parametrize("service", [InProcessReadingService(reset_fn=SetEpoch()), workers(worker_reset_fn=SetEpoch())])
+def test_a_reset_function_that_counts_epochs(service):
+    with DataLoader2(numbers(0), reading_service=service) as loader:
+        list(loader)
+        take(iter(loader), 4)
+        restored = DataLoader2.from_state(loader.state_dict(), service)
+    assert [list(restored), list(restored)] == [[24, 25], list(range(30, 36))]
+
+
+class Lazy(IterDataPipe):
+    def __init__(self):
+        self.is_open, self.counter = False, None
+
+    def __iter__(self):
+        if not self.is_open:
+            self.is_open, self.counter = True, itertools.repeat(1)
+        yield from itertools.islice(self.counter, 4)
+
+
+def test_a_flag_is_not_restored_without_the_object_that_it_stands_for():
+    loader = DataLoader2(Lazy())
+    list(loader)
+    next(iter(loader))
+    assert list(DataLoader2.from_state(loader.state_dict(), None)) == [1, 1, 1]
+
+
+def test_a_change_too_large_to_save_is_a_warning():
+    loader = DataLoader2(Rotating(400_000).header(3))
+    list(loader)
+    restored = DataLoader2.from_state(loader.state_dict(), None)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        iter(restored)
+    assert ["Rotating.order had changed" in str(warning.message) for warning in caught] == [True]

@@ -1,0 +1,46 @@
+"""Writes the states that later releases must still resume. Run it once for each new format version.
+
+usage, in `test/`: python -m support.stored_states
+"""
+
+import os
+import pickle
+import tempfile
+
+from support.loaders import Rotating, augment, dispatched, take, workers
+from support.programs import ROOT
+from support.shards import checked_key, write_shards
+from torchdata.dataloader2 import DataLoader2, InProcessReadingService
+from torchdata.dataloader2._resume.state import FORMAT_VERSION
+from torchdata.datapipes.iter import FileLister
+
+SERVICES = {"in process": InProcessReadingService(), "workers": workers(2)}
+
+
+def path(version):
+    return ROOT / "test" / "dataloader2" / "states" / f"format-{version}.pickle"
+
+
+def write_data():
+    write_shards(".", 4, 10)
+
+
+def state_and_later_epochs(service):
+    samples = FileLister(".", "*.tar").shuffle().sharding_filter().open_files("rb").load_from_tar().webdataset()
+    pipe = samples.shuffle(buffer_size=8).map(checked_key).zip(dispatched(Rotating(40))).enumerate().header(30)
+    with DataLoader2(pipe.map(augment).batch(2).map(list), reading_service=service) as loader:
+        loader.seed(1)
+        list(loader)
+        items = iter(loader)
+        take(items, 7)
+        return loader.state_dict(), [list(items), list(loader)]
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        write_data()
+        stored = {name: state_and_later_epochs(service) for name, service in SERVICES.items()}
+    # Never over one that exists: users hold states like it.
+    with path(FORMAT_VERSION).open("xb") as file:
+        pickle.dump(stored, file, 4)
