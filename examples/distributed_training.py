@@ -1,0 +1,107 @@
+"""Trains a small classifier on several ranks, with checkpoints from which it resumes in mid-epoch.
+
+usage: torchrun --standalone --nproc-per-node 2 distributed_training.py FOLDER
+
+FOLDER gets a few shards and the checkpoint. Kill the job and start it again: it ends with the very same weights.
+It needs the `images` and `progress` extras.
+"""
+
+import argparse
+import hashlib
+import os
+import random
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+import torch.distributed as dist
+from demo_shards import COLOURS, write_shards
+from tqdm import tqdm
+
+from torchdata.dataloader2 import (
+    DataLoader2,
+    DistributedReadingService,
+    MultiProcessingReadingService,
+    SequentialReadingService,
+)
+from torchdata.datapipes.iter import FileLister
+from torchdata.datapipes.utils import decode_sample
+
+
+def augment(sample: dict[str, Any]) -> tuple[torch.Tensor, int]:
+    pixels = torch.from_numpy(numpy.array(sample[".jpg"].resize((8, 8)))) / 255
+    if random.random() < 0.5:
+        pixels = pixels.flip(1)
+    return (pixels + 0.1 * torch.randn_like(pixels)).flatten(), sample[".cls"]
+
+
+def make_loader(shards: Path) -> DataLoader2[Any]:
+    pipe = FileLister(str(shards), "*.tar").shuffle().sharding_filter().open_files("rb").load_from_tar().webdataset()
+    pipe = pipe.shuffle(buffer_size=100).map(decode_sample).map(augment).batch(8).collate()
+    service = SequentialReadingService(DistributedReadingService(), MultiProcessingReadingService(num_workers=2))
+    loader: DataLoader2[Any] = DataLoader2(pipe, reading_service=service)
+    loader.seed(0)
+    return loader
+
+
+def save(path: Path, step: int, parts: dict[str, Any]) -> None:
+    state = {name: part.state_dict() for name, part in parts.items()}
+    loaders: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(loaders, state["loader"])
+    if dist.get_rank() == 0:
+        # Each rank's position has a key of its own, so the loaders' states merge into one.
+        state["loader"] = {key: value for loader in loaders for key, value in loader.items()}
+        torch.save({"step": step, **state}, path.with_suffix(".part"))
+        path.with_suffix(".part").replace(path)
+
+
+def train(folder: Path, steps: int, save_every: int) -> None:
+    torch.manual_seed(0)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8 * 8 * 3, len(COLOURS)))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    checkpoint, step = folder / "checkpoint.pt", 0
+    with make_loader(folder / "shards") as loader:
+        parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "loader": loader}
+        if checkpoint.exists():
+            state = torch.load(checkpoint, weights_only=False)
+            step = state["step"]
+            for name, part in parts.items():
+                part.load_state_dict(state[name])
+        print(f"rank {dist.get_rank()} (pid {os.getpid()}) starts at step {step}\n", end="", flush=True)
+        with tqdm(initial=step, total=steps, disable=dist.get_rank() != 0) as progress:
+            while step < steps:
+                for inputs, labels in loader:
+                    loss = torch.nn.functional.cross_entropy(model(inputs), labels)
+                    optimizer.zero_grad()
+                    loss.backward()
+                    optimizer.step()
+                    step += 1
+                    progress.update()
+                    if step % save_every == 0:
+                        save(checkpoint, step, parts)
+                    if step == steps:
+                        break
+    if dist.get_rank() == 0:
+        weights = b"".join(parameter.detach().numpy().tobytes() for parameter in model.parameters())
+        print(f"weights after {step} steps: {hashlib.sha256(weights).hexdigest()}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--save-every", type=int, default=7)
+    args = parser.parse_args()
+    dist.init_process_group("gloo")
+    if dist.get_rank() == 0 and not (args.folder / "shards").exists():
+        (args.folder / "writing").mkdir(parents=True, exist_ok=True)
+        write_shards(args.folder / "writing", shards=4 * dist.get_world_size(), samples=50)
+        (args.folder / "writing").rename(args.folder / "shards")
+    dist.barrier()
+    train(args.folder, args.steps, args.save_every)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
