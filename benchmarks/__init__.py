@@ -1,0 +1,1 @@
+"""Times this package beside its peers. See docs/performance.md, or run `python -m benchmarks --help`."""

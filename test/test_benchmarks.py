@@ -1,0 +1,98 @@
+"""The benchmark command, on tiny data. Nothing here asserts on a time."""
+
+import re
+from importlib.util import find_spec
+from xml.etree import ElementTree
+
+import pytest
+
+from support.programs import ROOT, python
+
+for module in ("PIL", "matplotlib", "psutil"):
+    pytest.importorskip(module)
+
+PAGE = "before\n<!-- comparison -->\nstale\n<!-- /comparison -->\nbetween\n<!-- growth -->\n<!-- /growth -->\nafter\n"
+
+
+def benchmarks(*arguments, **options):
+    return python("-m", "benchmarks", "--quick", *arguments, cwd=ROOT, **options)
+
+
+def table(text):
+    """For each row, its cells by their heads."""
+    lines = [[cell.strip(" *`") for cell in line.split("|")[1:-1]] for line in text.splitlines() if line[:2] == "| "]
+    return {cells[0]: dict(zip(lines[0], cells, strict=True)) for cells in lines[1:]}
+
+
+def number(cell):
+    return float(cell.replace(",", ""))
+
+
+@pytest.fixture
+def package(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    import benchmarks.speed
+    import benchmarks.tables
+
+    return benchmarks
+
+
+def test_every_row_is_measured_and_written(tmp_path, package):
+    (page := tmp_path / "performance.md").write_text(PAGE)
+    printed = benchmarks("--peers", "old", "nodes", "--write", tmp_path).stdout
+    rows = table(printed)
+    assert list(rows) == [row.name for row in package.rows.ROWS]
+    assert number(rows.pop("resume-decoded")["ours"]) <= 10
+    assert all(number(cells["ours"]) > 0 for cells in rows.values())
+    assert number(rows["position"]["ours"]) < 10_000
+    items = rows["items"]
+    assert number(items["Lead"]) == pytest.approx(number(items["ours"]) / number(items["torchdata.nodes"]), rel=0.07)
+    assert "torchdata 0.9.0 is left out" in printed
+    assert page.read_text("utf-8") == PAGE.replace("stale\n", printed)
+    assert ElementTree.parse(tmp_path / "benchmarks.svg").getroot().tag.endswith("svg")
+
+
+def test_peers_are_measured_or_left_out_with_a_note():
+    printed = benchmarks("--rows", "jpeg", "--peers", "webdataset", "spdl").stdout
+    (cells,) = table(printed).values()
+    for peer in ("webdataset", "spdl"):
+        assert number(cells[peer]) > 0 if find_spec(peer) else f"{peer} is left out" in printed
+
+
+def test_more_data_takes_no_more_room(tmp_path, package):
+    job = package.job.Job("ours", tmp_path, scale=3, quick=True)
+    package.shards.SMALL.write(job)
+    assert (len(list(tmp_path.iterdir())), len({path.stat().st_ino for path in tmp_path.iterdir()})) == (24, 8)
+    assert package.speed.shard_epochs(job, package.shards.SMALL)["later"] > 0
+    results = {package.rows.ROWS[0]: {"ours": 2000, "more": 1500}}
+    assert list(table(package.tables.growth(results, "more"))["tar"].values())[-3:] == ["2,000", "1,500", "0.75"]
+
+
+def test_wrong_items_give_no_figure(tmp_path, package):
+    job = package.job.Job("ours", tmp_path, quick=True)
+    package.shards.Corpus("small", 2900, package.shards.SMALL.contents).write(job)
+    with pytest.raises(RuntimeError, match="ours gave the wrong items"):
+        package.speed.shard_epochs(job, package.shards.SMALL)
+
+
+def test_requirements_and_leads_follow_the_direction_of_the_unit(package):
+    rows = {row.name: row for row in package.rows.ROWS}
+    assert "behind webdataset" in rows["jpeg"].miss({"ours": 99, "webdataset": 100})
+    assert rows["jpeg"].miss({"ours": 101, "webdataset": 100, "spdl": 200}) is None
+    assert "at most 10 %" in rows["resume-time"].miss({"ours": 10.1})
+    assert rows["resume-time"].miss({"ours": 9.9}) is None
+    figures = {"ours": 20, "webdataset": 10, "spdl": 40}
+    text = package.tables.comparison({rows["tar"]: figures, rows["memory"]: {**figures, "spdl": 5}})
+    assert re.findall(r"\*\*(.*?)\*\*", text) == ["40.0", "5.00"]
+    assert [cells["Lead"] for cells in table(text).values()] == ["0.50", "0.25"]
+
+
+@pytest.mark.parametrize(
+    ("option", "message"), [("--write", "it needs the lines <!-- comparison -->"), ("--old", "torchdata==0.9.0` first")]
+)
+def test_a_wrong_folder_is_refused_before_measuring(tmp_path, option, message):
+    (tmp_path / "performance.md").write_text("no markers")
+    result = benchmarks(option, tmp_path, check=False)
+    assert result.returncode == 2
+    assert message in result.stderr
+    assert "Measuring" not in result.stderr
