@@ -1,11 +1,14 @@
 """What our pipes share: how they pickle, and the shape of a stage with one input."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, ClassVar, TypeVar
-
-from torch.utils.data import IterDataPipe, MapDataPipe
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from torchdata.datapipes._torch import ITERATION_ATTRIBUTES
+
+if TYPE_CHECKING:
+    from torchdata.datapipes._forms import IterDataPipe, MapDataPipe
+else:
+    from torch.utils.data import IterDataPipe, MapDataPipe
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -2,27 +2,7 @@
 
 # Names outside `__all__` are here because pickles refer to them, or because programs for torchdata 0.9 import them.
 # ruff: noqa: F401
-from torch.utils.data import IterDataPipe
-from torch.utils.data.datapipes.iter import (
-    Batcher,
-    Collator,
-    Concater,
-    Demultiplexer,
-    FileLister,
-    FileOpener,
-    Filter,
-    Forker,
-    Grouper,
-    IterableWrapper,
-    Mapper,
-    Multiplexer,
-    Sampler,
-    ShardingFilter,
-    Shuffler,
-    StreamReader,
-    UnBatcher,
-    Zipper,
-)
+from typing import TYPE_CHECKING
 
 from torchdata.datapipes._base import publish
 from torchdata.datapipes.iter.archives.decompressor import CompressionType, Decompressor, Extractor
@@ -68,6 +48,52 @@ from torchdata.datapipes.iter.storage.online import GDriveReader, HttpReader, On
 from torchdata.datapipes.iter.storage.s3 import S3FileLister, S3FileLoader
 from torchdata.datapipes.iter.storage.saver import Saver
 from torchdata.datapipes.iter.tar import TarArchiveLoader, WebDataset, _TarBytes, _TarMember, _TarShard, _TarSparseFile
+
+if TYPE_CHECKING:
+    from torchdata.datapipes._forms import (
+        Batcher,
+        Collator,
+        Concater,
+        Demultiplexer,
+        FileLister,
+        FileOpener,
+        Filter,
+        Forker,
+        Grouper,
+        IterableWrapper,
+        IterDataPipe,
+        Mapper,
+        Multiplexer,
+        Sampler,
+        ShardingFilter,
+        Shuffler,
+        StreamReader,
+        UnBatcher,
+        Zipper,
+    )
+else:
+    from torch.utils.data import IterDataPipe
+    from torch.utils.data.datapipes.iter import (
+        Batcher,
+        Collator,
+        Concater,
+        Demultiplexer,
+        FileLister,
+        FileOpener,
+        Filter,
+        Forker,
+        Grouper,
+        IterableWrapper,
+        Mapper,
+        Multiplexer,
+        Sampler,
+        ShardingFilter,
+        Shuffler,
+        StreamReader,
+        UnBatcher,
+        Zipper,
+    )
+
 
 __all__ = [
     "AISFileLister",
