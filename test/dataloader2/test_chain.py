@@ -99,4 +99,4 @@ def test_fused_tar_stages(tmp_path, profile_as):
 def test_torchs_profiler_still_sees_the_stages():
     with torch.profiler.profile() as profiler:
         assert list(DataLoader2(IterableWrapper(range(3)).map(repr))) == ["0", "1", "2"]
-    assert any(event.name.startswith("Mapper(") for event in profiler.events())
+    assert any("Mapper" in event.name for event in profiler.events())

@@ -10,6 +10,7 @@ from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 from support.loaders import Rotating, augment, dispatched, numbers, take, until_error, workers
 from support.ranks import on_ranks
 from torchdata.dataloader2 import DataLoader2, DistributedReadingService, SequentialReadingService
+from torchdata.dataloader2.random import dist_share_seed
 from torchdata.datapipes.iter import IterableWrapper
 
 SERVICES = {
@@ -106,6 +107,12 @@ def test_a_stalled_rank_times_out():
     waiting, stalled = on_ranks(run)
     assert "rank 1 got no item within 3 seconds" in stalled
     assert "fullsync" in waiting
+
+
+def test_dist_share_seed():
+    assert (
+        on_ranks(lambda rank: [dist_share_seed(seed * (1 - rank)) for seed in (5, 2**64 - 1)]) == [[5, 2**64 - 1]] * 2
+    )
 
 
 def test_without_a_process_group():

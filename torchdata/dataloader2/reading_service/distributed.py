@@ -6,7 +6,7 @@ from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
 from torchdata.dataloader2.graph import DataPipe, set_graph_random_seed
 from torchdata.dataloader2.graph.sharding import apply_sharding
-from torchdata.dataloader2.random import SeedGenerator, dist_share_seed
+from torchdata.dataloader2.random import SeedGenerator
 from torchdata.dataloader2.reading_service.interface import ReadingServiceInterface
 from torchdata.dataloader2.utils.worker import GraphFn
 from torchdata.datapipes._ranks import Group, rank_and_world_size, require_distributed
@@ -47,7 +47,7 @@ class DistributedReadingService(ReadingServiceInterface):
         self._shared_seed, self._known_seed = self._known_seed, None
         if self._shared_seed is None:
             try:
-                self._shared_seed = dist_share_seed(seed_generator.generate_shared_seed(), self._group.handle)
+                self._shared_seed = self._group.first_seed(seed_generator.generate_shared_seed())
             except RuntimeError as error:
                 raise RuntimeError(
                     f"Another rank has died, has left, or did not start this epoch within {self._timeout} seconds."

@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from torch.utils.data import IterDataPipe, functional_datapipe
 
 from torchdata.datapipes._base import T_co
@@ -75,15 +73,14 @@ class FullSync(Relay[T_co]):
     def _vote(self, vote: int, quietly: bool = False) -> int:
         assert self._group is not None
         self._owes_vote = False
-        ballot = torch.tensor([vote], device="cpu")
         try:
-            dist.all_reduce(ballot, dist.ReduceOp.MIN, self._group.handle)
+            return self._group.lowest(vote)
         except RuntimeError as error:
             if not quietly:
                 raise RuntimeError(
                     f"fullsync: another rank has died, has left, or did not answer within {self.timeout} seconds."
                 ) from error
-        return int(ballot)
+            return vote
 
     def reset(self) -> None:
         """End the pass. If it was left early, ranks that are still in it end it too."""
