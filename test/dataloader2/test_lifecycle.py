@@ -137,6 +137,7 @@ def test_an_unpicklable_stage_is_named():
 
 
 def test_no_pipe():
+    assert list(DataLoader2([1, 2])) == [1, 2]
     with pytest.raises(RuntimeError, match="provide datapipe"):
         iter(DataLoader2(None))
 

@@ -14,7 +14,7 @@ from torchdata.dataloader2._run import profile
 from torchdata.dataloader2._run.passes import Pass, call_each
 from torchdata.dataloader2._workers.source import WorkerSource
 from torchdata.dataloader2.graph.settings import fill_in_seeds, set_graph_random_seed
-from torchdata.dataloader2.graph.utils import pipes_of
+from torchdata.dataloader2.graph.utils import is_pipe, pipes_of
 from torchdata.dataloader2.random import SeedGenerator, global_state
 from torchdata.dataloader2.random.global_state import GlobalState
 from torchdata.dataloader2.reading_service import DistributedReadingService
@@ -130,7 +130,8 @@ class Engine:
 
     def _seed(self, generator: SeedGenerator, seeds: EpochSeeds) -> EpochSeeds:
         if self._service is None:
-            (set_graph_random_seed if seeds.is_seeded else fill_in_seeds)(self.datapipe, generator)
+            if is_pipe(self.datapipe):
+                (set_graph_random_seed if seeds.is_seeded else fill_in_seeds)(self.datapipe, generator)
             return seeds
         for service in self._ranked:
             service._known_seed = seeds.shared

@@ -14,6 +14,7 @@ from torchdata.dataloader2.graph.utils import is_pipe, is_stock
 from torchdata.datapipes._base import Pipe
 from torchdata.datapipes._torch import ChildDataPipe
 from torchdata.datapipes.iter.flow.relay import Relay
+from torchdata.datapipes.utils.spacing import _Spacer
 from torchdata.datapipes.utils.topology import upstream_of
 
 # A stage, by its place in the graph and its name, with its items, seconds and skipped samples.
@@ -95,7 +96,7 @@ class Profile:
         rows = []
         for key, meter in self._meters.items():
             items, seconds, skipped = meter.items, meter.seconds, meter.skipped_so_far()
-            if isinstance(meter.pipe, Dealt) or not (items or seconds or skipped):
+            if isinstance(meter.pipe, (Dealt, _Spacer)) or not (items or seconds or skipped):
                 continue
             old_items, old_seconds = self._reported.get(key, (0, 0.0))
             # A relay only waits for the stages in its thread, which are timed there.
