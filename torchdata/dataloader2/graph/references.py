@@ -3,6 +3,7 @@
 import functools
 import types
 from collections import deque
+from contextlib import suppress
 from typing import Any
 
 from torch.utils.data import IterDataPipe, MapDataPipe
@@ -30,13 +31,16 @@ class _Rewrite:
 
     def attributes(self, owner: Any) -> None:
         state = getattr(owner, "__dict__", None)
-        if type(state) is dict:
-            state.update({name: self.value(value) for name, value in state.items()})
-        for cls in type(owner).__mro__:
-            if "__slots__" in vars(cls):
-                for name, slot in vars(cls).items():
-                    if isinstance(slot, types.MemberDescriptorType) and hasattr(owner, name):
-                        slot.__set__(owner, self.value(slot.__get__(owner)))
+        for name, value in list(state.items()) if type(state) is dict else ():
+            if (new := self.value(value)) is not value:
+                vars(owner)[name] = new
+        classes = [cls for cls in type(owner).__mro__ if "__slots__" in vars(cls)]
+        for slot in (
+            slot for cls in classes for slot in vars(cls).values() if type(slot) is types.MemberDescriptorType
+        ):
+            with suppress(AttributeError):  # An empty slot.
+                if (new := self.value(slot.__get__(owner))) is not slot.__get__(owner):
+                    slot.__set__(owner, new)
 
     def value(self, value: Any) -> Any:
         """`value` with the replacement made: in place if it is mutable, else as a copy."""

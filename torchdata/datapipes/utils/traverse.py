@@ -280,7 +280,7 @@ def _may_reach_pipe(value: Any, seen: dict[int, Any], barren: dict[int, Any]) ->
             if not fresh.keys().isdisjoint(seen.keys()):
                 return True
             visited.update(fresh)
-            pending.append(gc.get_referents(*fresh.values()))
+            pending.append(_referents(list(fresh.values())))
             if _ARRAY in kinds.values():
                 # The collector does not see into arrays.
                 pending.extend(_array_items(part) for part in fresh.values() if kinds.get(type(part)) == _ARRAY)
@@ -296,13 +296,30 @@ def _are_plain_rows(containers: list[Any]) -> bool:
         budget -= sum(map(len, containers))
         if budget < 0:
             break
-        values = gc.get_referents(*containers)
+        values = _referents(containers)
         if _SCALARS.issuperset(map(type, values)):
             return True
         if not _PLAIN.issuperset(map(type, values)):
             break
         containers = _of_types(values, _CONTAINERS)
     return False
+
+
+class _Probe:
+    def __init__(self) -> None:
+        self.attribute = _Probe
+
+
+# Early releases of Python 3.13 do not show the collector the values in an instance's `__dict__`.
+_PROBE = _Probe()
+_HIDES_ATTRIBUTES = _Probe not in gc.get_referents(vars(_PROBE))
+
+
+def _referents(objects: list[Any]) -> list[Any]:
+    if not _HIDES_ATTRIBUTES:
+        return gc.get_referents(*objects)
+    others = _of_types(objects, set(map(type, objects)) - {dict})
+    return gc.get_referents(*others, *map(dict.copy, _of_types(objects, {dict})))
 
 
 def _of_types(objects: list[Any], classes: Collection[type]) -> list[Any]:
