@@ -99,6 +99,23 @@ def test_an_exception_on_one_rank_ends_the_epoch_on_all(service, tmp_path):
     assert on_ranks(run) == [(5, RuntimeError, True, 10), (5, KeyError, False, 10)]
 
 
+@pytest.mark.parametrize("hook", ["worker_init_fn", "worker_reset_fn"])
+def test_a_rank_that_cannot_start_its_epoch(hook, tmp_path):
+    def fail_once(pipe, *_):
+        if dist.get_rank() == 1 and not (tmp_path / "failed").exists():
+            (tmp_path / "failed").touch()
+            raise KeyError
+        return pipe
+
+    def run(rank):
+        service = SequentialReadingService(DistributedReadingService(30), workers(1, **{hook: fail_once}))
+        with DataLoader2(numbers(20), reading_service=service) as loader:
+            error = until_error(item for _ in [1] for item in loader)[1]
+            return "failed on rank 1" in str(error), len(list(loader))
+
+    assert on_ranks(run) == [(True, 10), (False, 10)]
+
+
 def test_a_stalled_rank_times_out():
     def run(rank):
         pipe = IterableWrapper([0, 60 * rank]).map(time.sleep).fullsync(timeout=3)

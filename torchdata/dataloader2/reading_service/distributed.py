@@ -11,6 +11,7 @@ from torchdata.dataloader2.reading_service.interface import ReadingServiceInterf
 from torchdata.dataloader2.utils.worker import GraphFn
 from torchdata.datapipes._ranks import Group, rank_and_world_size, require_distributed
 from torchdata.datapipes.iter import FullSync
+from torchdata.datapipes.utils.topology import upstream_of
 
 
 class DistributedReadingService(ReadingServiceInterface):
@@ -26,6 +27,7 @@ class DistributedReadingService(ReadingServiceInterface):
         self._timeout = timeout
         self._group: Group | None = None
         self._datapipe: Any = None
+        self._syncs: list[FullSync[Any]] = []
         # The seed on which the ranks agreed for this epoch.
         self._shared_seed: int | None = None
         # Set by a loader that replays an epoch: the ranks have agreed before, and need not be in step now.
@@ -37,7 +39,16 @@ class DistributedReadingService(ReadingServiceInterface):
         apply_sharding(datapipe, world_size, rank, SHARDING_PRIORITIES.DISTRIBUTED)
         self._group = Group(self._timeout)
         self._datapipe = datapipe if isinstance(datapipe, FullSync) else FullSync(datapipe, self._timeout)  # type: ignore[arg-type]
+        # While all ranks are in step: making a group waits in vain for a rank that has failed.
+        self._syncs = [pipe for pipe, _ in upstream_of(self._datapipe) if isinstance(pipe, FullSync)]
+        for pipe in self._syncs:
+            pipe._connect()
         return self._datapipe
+
+    def _report_failure(self) -> None:
+        """Tell the ranks that wait for this epoch's first vote that it could not start here."""
+        for pipe in self._syncs if self._shared_seed is not None else ():
+            pipe._report_failure()
 
     def initialize_iteration(
         self, seed_generator: SeedGenerator, iter_reset_fn: GraphFn | None = None

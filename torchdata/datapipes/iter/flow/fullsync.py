@@ -1,6 +1,7 @@
 """Ends a pass on all ranks together."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from torch.utils.data import IterDataPipe, functional_datapipe
@@ -46,8 +47,7 @@ class FullSync(Relay[T_co]):
         if world_size == 1:
             yield from items
             return
-        if self._group is None:
-            self._group = Group(self.timeout)
+        self._connect()
         # On demand: reading ahead would race with the training loop for the global random generators.
         with self._reading(items, capacity=0) as reader:
             while True:
@@ -60,7 +60,7 @@ class FullSync(Relay[T_co]):
                         )
                     taken = reader.take()
                 except Exception:
-                    self._vote(-1 - rank, quietly=True)
+                    self._report_failure()
                     raise
                 lowest = self._vote(_HAS_ITEM if taken else _DONE)
                 if lowest < _DONE:
@@ -70,17 +70,25 @@ class FullSync(Relay[T_co]):
                 self._owes_vote = True
                 yield taken[0]
 
-    def _vote(self, vote: int, quietly: bool = False) -> int:
+    def _connect(self) -> None:
+        if self._group is None and rank_and_world_size()[1] > 1:
+            self._group = Group(self.timeout)
+
+    def _report_failure(self) -> None:
+        if self._group is not None:
+            # The error at hand says more than a dead rank would.
+            with suppress(RuntimeError):
+                self._vote(-1 - rank_and_world_size()[0])
+
+    def _vote(self, vote: int) -> int:
         assert self._group is not None
         self._owes_vote = False
         try:
             return self._group.lowest(vote)
         except RuntimeError as error:
-            if not quietly:
-                raise RuntimeError(
-                    f"fullsync: another rank has died, has left, or did not answer within {self.timeout} seconds."
-                ) from error
-            return vote
+            raise RuntimeError(
+                f"fullsync: another rank has died, has left, or did not answer within {self.timeout} seconds."
+            ) from error
 
     def reset(self) -> None:
         """End the pass. If it was left early, ranks that are still in it end it too."""
