@@ -285,3 +285,19 @@ def test_keyboard_interrupt_ends_the_epoch_but_not_the_loader(tmp_path):
             assert list(loader) == list(range(10))
     finally:
         signal.signal(signal.SIGINT, previous)
+
+
+def test_shutdown_from_a_signal_handler(tmp_path):
+    loader = load(numbers(10).map(partial(at_five, partial(signal_parent, tmp_path / "go"))))
+    previous = signal.signal(signal.SIGUSR1, lambda *_: ((tmp_path / "go").touch(), loader.shutdown()))
+    try:
+        with pytest.raises(RuntimeError, match="shut down"):
+            list(loader)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+
+
+def signal_parent(marker):
+    time.sleep(0.2)
+    os.kill(os.getppid(), signal.SIGUSR1)
+    wait_for(marker)

@@ -129,3 +129,14 @@ def test_empty_and_map_style():
     assert len(DataLoader2(SequenceWrapper("abc"))) == 3
     empty = load(numbers(0))
     assert (len(empty), bool(empty)) == (0, True)
+
+
+class Fixed(Remembering):
+    def __init__(self, source):
+        self.source, self.remembered = source, len(source)
+
+
+def test_a_stage_whose_length_ignores_the_sharding_before_it():
+    with pytest.raises(TypeError, match="Fixed ignores the sharding"):
+        len(load(Fixed(numbers(10)).batch(2)))
+    assert len(load(Fixed(numbers(10)).set_length(10))) == len(load(Fixed(numbers(10)), 1)) == 10

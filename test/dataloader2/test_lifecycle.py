@@ -132,8 +132,15 @@ def test_lambdas_and_local_classes(method):
 
 
 def test_an_unpicklable_stage_is_named():
-    with pytest.raises(TypeError, match=r"cannot pickle IterableWrapperIterDataPipe\.iterable.*lock"):
-        DataLoader2(IterableWrapper([threading.Lock()]).map(str).batch(2))
+    with pytest.raises(TypeError, match=r"cannot pickle IterableWrapperIterDataPipe\.iterable.*generator"):
+        DataLoader2(IterableWrapper(item for item in "ab").map(str).batch(2))
+
+
+def test_each_copy_of_a_graph_gets_its_own_locks():
+    pipe = Local(numbers(2))
+    pipe.lock = threading.Lock()
+    with pipe.lock:
+        assert not DataLoader2.from_state(DataLoader2(pipe).state_dict(), None).datapipe.lock.locked()
 
 
 def test_no_pipe():
@@ -284,9 +291,8 @@ def test_pipes_pause_from_the_output_and_resume_from_the_source(service, tmp_pat
         assert len(list(items)) == 5
         items.resume()
         assert len(list(items)) == 4
-    assert log.read_text().split() == [
-        *("pause:last", "pause:first", "resume:first", "resume:last", "shutdown:last", "shutdown:first")
-    ]
+    in_workers = ["shutdown:last", "shutdown:first"] if hasattr(service, "num_workers") else []
+    assert log.read_text().split() == ["pause:last", "pause:first", "resume:first", "resume:last", *in_workers]
 
 
 class Recording(ReadingServiceInterface):

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import time
 import warnings
 from functools import partial
 
@@ -25,8 +26,9 @@ from support.loaders import (
     workers,
 )
 from support.shards import checked_key, write_shards
-from torchdata.dataloader2 import DataLoader2, InProcessReadingService
+from torchdata.dataloader2 import DataLoader2, InProcessReadingService, SequentialReadingService
 from torchdata.dataloader2._resume.bypass import is_plain
+from torchdata.dataloader2._resume.carry import Carry
 from torchdata.dataloader2.random import global_state
 from torchdata.datapipes.iter import IterableWrapper, IterDataPipe, SampleMultiplexer
 
@@ -219,19 +221,66 @@ def test_which_functions_are_plain():
     assert not any(map(is_plain, [*stateful, lambda item: seen.append(item), lambda item, memo={}: item]))
 
 
-def test_in_process_only_the_generators_that_the_graph_uses_are_restored():
+def sometimes(item):
+    return item, numpy.random.rand() if item % 20 == 19 else None
+
+
+def test_in_process_the_generators_that_have_changed_are_restored_and_no_other():
     seed_all(0)
-    with DataLoader2(numbers(50).map(lambda item: (item, random.random()))) as loader:
+    with DataLoader2(numbers(50).map(sometimes)) as loader:
         items = iter(loader)
         for _ in range(30):
             next(items)
-            random.random(), torch.rand(1)
+            numpy.random.rand()
         state = loader.state_dict()
         rest = list(items)
     seed_all(1)
     before = global_state.capture()
     assert list(DataLoader2.from_state(state, None)) == rest
-    assert list(global_state.changed(global_state.capture(), before)) == ["random"]
+    assert list(global_state.changed(global_state.capture(), before)) == ["numpy"]
+
+
+@pytest.mark.filterwarnings("ignore:.*not supported by pickle")
+def test_a_lambda_that_holds_a_global_generators_method():
+    uniform, rand = random.uniform, numpy.random.rand
+    rest, loader = resumed_after(4, numbers(10).map(lambda item: (uniform(0, 1), rand())), workers())
+    assert list(loader) == rest
+
+
+def test_saving_again_before_the_first_item_with_uneven_workers():
+    rest, loader = resumed_after(8, IterableWrapper([range(1), range(1, 12)]).sharding_filter().flatmap(), workers())
+    iter(loader)
+    assert list(DataLoader2.from_state(loader.state_dict(), workers())) == rest == [8, 9, 10, 11]
+
+
+class Mine(SequentialReadingService):
+    pass
+
+
+def test_a_subclass_of_the_sequential_service():
+    rest, loader = resumed_after(6, numbers(10), Mine(workers()))
+    assert list(loader) == rest == [6, 7, 8, 9]
+
+
+@pytest.mark.parametrize("place", ["workers", "dispatcher", "main"])
+@pytest.mark.parametrize("accident", ["peek", "death"])
+def test_a_memory_cache_after_an_accident(place, accident):
+    pipe = IterableWrapper(range(12)).shuffle()
+    pipe = {
+        "workers": pipe.sharding_filter().in_memory_cache(),
+        "dispatcher": dispatched(pipe.in_memory_cache()),
+        "main": Local(pipe.sharding_filter()).in_memory_cache().shuffle(),
+    }[place]
+    with load(pipe) as loader:
+        next(iter(loader))
+        time.sleep(0.2)  # Read-ahead fills the cache; if it has not, the outcome must be the same.
+        if accident == "death" and place != "main":
+            list(loader)
+            loader._epoch.workers._pool.workers[0].process.kill()
+            until_error(itertools.chain.from_iterable(itertools.repeat(loader)))
+        items = iter(loader)
+        take(items, 4)
+        assert list(DataLoader2.from_state(loader.state_dict(), workers())) == list(items)
 
 
 def test_taking_a_state_at_every_step_disturbs_nothing():
@@ -290,11 +339,11 @@ def test_a_reset_function_that_counts_epochs(service):
 
 class Lazy(IterDataPipe):
     def __init__(self):
-        self.is_open, self.counter = False, None
+        self.is_open, self.name, self.counter = False, None, None
 
     def __iter__(self):
-        if not self.is_open:
-            self.is_open, self.counter = True, itertools.repeat(1)
+        if not self.is_open and self.name != "a":
+            self.is_open, self.name, self.counter = True, "a", itertools.repeat(1)
         yield from itertools.islice(self.counter, 4)
 
 
@@ -313,3 +362,13 @@ def test_a_change_too_large_to_save_is_a_warning():
         warnings.simplefilter("always")
         iter(restored)
     assert ["Rotating.order had changed" in str(warning.message) for warning in caught] == [True]
+
+
+def test_a_counter_from_itertools():
+    counter = itertools.count(5, 2)
+    carry = Carry(None, [lambda: next(counter)])
+    next(counter)
+    changes = carry.changes()
+    next(counter)
+    carry.restore(changes)
+    assert next(counter) == 7

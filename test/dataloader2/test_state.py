@@ -104,7 +104,7 @@ def flipped(data, at):
         (lambda state: {"format_version": None}, 2, "damaged"),
         (lambda state: {"rank_0": None}, 2, "damaged"),
         (lambda state: {"rank_0": {"position": flipped(state["rank_0"]["position"], 50)}}, 2, "damaged"),
-        (lambda state: {"epoch": ("finished", False, None)}, 2, "damaged"),
+        (lambda state: {"epoch_status": ("finished", False, None)}, 2, "damaged"),
     ],
 )
 def test_a_state_that_does_not_fit_is_refused_and_can_be_restarted(saved, edit, count, words):
@@ -117,7 +117,7 @@ def test_a_state_that_does_not_fit_is_refused_and_can_be_restarted(saved, edit, 
     assert list(loader) == before + rest
 
 
-@pytest.mark.parametrize("key", ["serialized_datapipe", "randomness_state", "epoch"])
+@pytest.mark.parametrize("key", ["serialized_datapipe", "randomness_state", "epoch_status"])
 def test_a_state_beyond_repair_says_so(saved, key):
     with pytest.raises(ValueError, match="damaged"):
         load(numbers(1)).load_state_dict({**saved[0], key: saved[0][key][:2]}, restart_epoch=True)
@@ -187,6 +187,16 @@ def test_a_state_of_torchdata_0_9_is_refused(old_torchdata, tmp_path):
     python("-c", program, path=[old_torchdata], cwd=tmp_path)
     with pytest.raises(ValueError, match=r"written by torchdata 0\.9\.0"):
         DataLoader2(None).load_state_dict(pickle.loads((tmp_path / "old").read_bytes()))
+
+
+def test_a_state_with_keys_left_out_or_added(saved):
+    state, _, rest = saved
+    assert list(DataLoader2.from_state({**state, "epoch": 3}, workers())) == rest
+    with pytest.raises(ValueError, match=r"keys are missing.*restart_epoch=True"):
+        DataLoader2.from_state({key: value for key, value in state.items() if key != "randomness_state"}, workers())
+    old_keys = {key: state[key] for key in ("serialized_datapipe", "reading_service_state", "randomness_state")}
+    with pytest.warns(UserWarning, match="holds no position"):
+        assert sorted(DataLoader2.from_state(old_keys, workers())) == list(range(20))
 
 
 def test_a_state_that_is_only_a_graph():

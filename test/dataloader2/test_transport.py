@@ -11,6 +11,7 @@ import torch
 from support.loaders import dispatched, load, numbers
 from support.shards import checked_key, sample_keys, write_shards
 from torchdata.dataloader2._workers import arena
+from torchdata.dataloader2._workers.channel import Channel
 from torchdata.datapipes.iter import IterableWrapper
 from torchdata.datapipes.utils import StreamWrapper
 
@@ -143,3 +144,27 @@ def test_streams_cross_processes(tmp_path):
     assert stream.read() == b"abc"
     stream.autoclose()
     assert stream.closed
+
+
+def test_an_interrupt_in_a_send_lets_no_two_items_share_memory(monkeypatch):
+    real_flush = Channel.flush
+
+    def interrupted(channel):
+        monkeypatch.undo()
+        first = channel.unsent[0]
+        real_flush(channel)
+        # As if between the system call and its bookkeeping.
+        channel.unsent.append(first)
+        raise KeyboardInterrupt
+
+    with load(numbers(100).map(large), 1) as loader:
+        items = iter(loader)
+        for _ in range(10):
+            next(items)
+        monkeypatch.setattr(Channel, "flush", lambda channel: channel.unsent and interrupted(channel))
+        with pytest.raises(KeyboardInterrupt):
+            next(items)
+        assert all(
+            (sample["tensor"] == index).all() and (sample["array"] == index).all()
+            for index, sample in enumerate(list(loader))
+        )

@@ -11,7 +11,9 @@ from torchdata.dataloader2._run.profile import stage_name
 from torchdata.dataloader2.graph.partition import dispatched_branch, replicable_branch, substitute
 from torchdata.dataloader2.graph.sharding import Dealt, give_share, sharding_points
 from torchdata.dataloader2.graph.utils import is_stock
-from torchdata.dataloader2.reading_service.layout import hooks_of, is_built_in, layout_of
+from torchdata.dataloader2.reading_service.layout import hooks_of, layout_of
+from torchdata.dataloader2.reading_service.sequential import is_built_in
+from torchdata.datapipes._base import Pipe
 from torchdata.datapipes._ranks import rank_and_world_size, require_distributed
 from torchdata.datapipes.iter import FullSync, LengthSetter
 from torchdata.datapipes.utils.lengths import known_length
@@ -43,9 +45,11 @@ def loader_length(datapipe: Any, service: Any) -> int:
         raise _unknown("the number of ranks is not known yet", str(error)) from None
     points, lengths = sharding_points(datapipe, _RANKS), []
     # Of stock sharding points, the last share is never longer than another.
-    for rank in range(world_size - 1 if all(map(is_stock, points)) else 0, world_size):
-        with counter.sharded(points, world_size, rank, _RANKS):
-            lengths.append(counter.on_rank(datapipe, workers))
+    ranks = range(world_size - 1 if all(map(is_stock, points)) else 0, world_size)
+    with counter.doubting(datapipe, points if world_size > 1 else []) as doubted:
+        for rank in ranks:
+            with counter.sharded(points, world_size, rank, _RANKS):
+                lengths.append(counter.on_rank(doubted, workers))
     return min(lengths)
 
 
@@ -60,6 +64,28 @@ class _Sized(Dealt[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         raise TypeError("its length cannot be had without reading the data")
+
+
+class _Doubted(Pipe[Any]):
+    """Hides the length of a user's stage."""
+
+    def __init__(self, source_datapipe: Any) -> None:
+        self.source_datapipe = source_datapipe
+
+    def __len__(self) -> int:
+        raise TypeError(f"the `__len__` of {type(self.source_datapipe).__name__} ignores the sharding before it")
+
+    def __iter__(self) -> Iterator[Any]:
+        raise TypeError("its length cannot be had without reading the data")
+
+
+def _after(datapipe: Any, dividers: list[Any]) -> Iterator[tuple[Any, list[Any]]]:
+    """Each pipe downstream of one of `dividers`, with those of its inputs that are, or that divide."""
+    divided = set(map(id, dividers))
+    for pipe, inputs in upstream_of(datapipe) if dividers else ():
+        if fed_by := [source for source in inputs if id(source) in divided]:
+            divided.add(id(pipe))
+            yield pipe, fed_by
 
 
 class _Counter:
@@ -84,7 +110,7 @@ class _Counter:
         if isinstance(length := self._ask(datapipe), int):
             return length
         first = next(pipe for pipe, _ in upstream_of(datapipe) if not self._has_length(pipe))
-        raise _unknown(f"{stage_name(first)} has none ({length})")
+        raise _unknown(str(length) if isinstance(first, _Doubted) else f"{stage_name(first)} has none ({length})")
 
     @contextmanager
     def sharded(self, points: list[Any], count: int, index: int, group: SHARDING_PRIORITIES) -> Iterator[None]:
@@ -98,6 +124,20 @@ class _Counter:
                 if count > 1 and isinstance(whole, int) and whole > 1 and self._ask(point) == whole:
                     raise _unknown(f"the `__len__` of {type(point).__name__} ignores its `apply_sharding`")
             yield
+
+    @contextmanager
+    def doubting(self, datapipe: Any, dividers: list[Any]) -> Iterator[Any]:
+        """Hide each length that a user's stage would give even with empty shares: it may be a share or the total."""
+        with ExitStack() as edits:
+            for pipe, fed_by in list(_after(datapipe, dividers)) if self._remembering else ():
+                if not is_stock(pipe) and (length := self._ask(pipe)):
+                    with ExitStack() as emptied:
+                        for source in fed_by:
+                            emptied.enter_context(_replaced(pipe, source, _Sized(0)))
+                        is_fixed = self._ask(pipe) == length
+                    if is_fixed:
+                        datapipe = edits.enter_context(_replaced(datapipe, pipe, _Doubted(pipe)))
+            yield datapipe
 
     def on_rank(self, datapipe: Any, workers: int) -> int:
         replicated = replicable_branch(datapipe) if workers else None
@@ -118,9 +158,11 @@ class _Counter:
     def _in_workers(self, datapipe: Any, workers: int) -> int:
         dispatched, share = dispatched_branch(datapipe), _Sized()
         dealt = None if dispatched is None else self._ask(dispatched)
-        totals = self._declared_totals(datapipe, dispatched) if workers > 1 else []
-        stand_ins = [(_Sized(), self._length(pipe)) for pipe in totals]
+        dividers = [*sharding_points(datapipe, _WORKERS), dispatched] if workers > 1 else []
         with ExitStack() as edits:
+            datapipe = edits.enter_context(self.doubting(datapipe, dividers))
+            totals = self._declared_totals(datapipe, dividers)
+            stand_ins = [(_Sized(), self._length(pipe)) for pipe in totals]
             for pipe, (stand_in, _) in zip(totals, stand_ins, strict=True):
                 datapipe = edits.enter_context(_replaced(datapipe, pipe, stand_in))
             if isinstance(dealt, int):
@@ -132,16 +174,11 @@ class _Counter:
                     total += self._length(datapipe)
             return total + sum(self._yield_of(datapipe, *entry) for entry in stand_ins)
 
-    def _declared_totals(self, datapipe: Any, dispatched: Any) -> list[Any]:
-        """The last pipes after a sharding point whose length does not follow from their inputs': sums over workers."""
-        divided = {id(point) for point in [*sharding_points(datapipe, _WORKERS), dispatched]}
+    def _declared_totals(self, datapipe: Any, dividers: list[Any]) -> list[Any]:
+        """The last pipes after a sharding point that were given a `length`, which counts all workers' items."""
         found: dict[int, Any] = {}
-        for pipe, inputs in upstream_of(datapipe):
-            if not (fed_by := [source for source in inputs if id(source) in divided]):
-                continue
-            divided.add(id(pipe))
-            has_argument = is_stock(pipe) and isinstance(vars(pipe).get("length"), int)
-            if self._has_length(pipe) and (has_argument or not any(map(self._has_length, fed_by))):
+        for pipe, _ in _after(datapipe, dividers):
+            if is_stock(pipe) and isinstance(vars(pipe).get("length"), int) and self._has_length(pipe):
                 for earlier, _ in upstream_of(pipe):
                     found.pop(id(earlier), None)
                 found[id(pipe)] = pipe

@@ -8,8 +8,6 @@ from contextlib import ExitStack
 from time import perf_counter
 from typing import Any, Generic
 
-from torch.utils.data import MapDataPipe
-
 from torchdata.dataloader2._blueprint import Blueprint
 from torchdata.dataloader2._engine import Engine, Epoch
 from torchdata.dataloader2._resume import state as saved_state
@@ -25,15 +23,16 @@ from torchdata.dataloader2.adapter import Adapter
 from torchdata.dataloader2.error import PauseIteration
 from torchdata.dataloader2.graph import DataPipe
 from torchdata.dataloader2.graph.serialization import Snapshot, unwrap
+from torchdata.dataloader2.graph.utils import as_iterable
 from torchdata.dataloader2.random.seed_generator import checked_seed
 from torchdata.dataloader2.reading_service import (
     CheckpointableReadingServiceInterface,
     ReadingServiceInterface,
 )
-from torchdata.dataloader2.reading_service.layout import is_built_in, layout_of, members
+from torchdata.dataloader2.reading_service.layout import layout_of
+from torchdata.dataloader2.reading_service.sequential import is_built_in, members
 from torchdata.dataloader2.stats import Recorder, Stats
 from torchdata.datapipes._base import T_co
-from torchdata.datapipes.iter import MapToIterConverter
 
 __all__ = [
     "RANDOMNESS_STATE_KEY_NAME",
@@ -141,9 +140,7 @@ class DataLoader2(Generic[T_co]):
         self._loaded_from: dict[str, Any] | None = None
         self._fast_forward: bool | None = None
         self._pid = os.getpid()
-        datapipe = unwrap(datapipe)
-        if isinstance(datapipe, MapDataPipe):
-            datapipe = MapToIterConverter(datapipe)
+        datapipe = as_iterable(unwrap(datapipe))
         if datapipe is not None and self.datapipe_adapter_fns:
             datapipe = Snapshot(datapipe).copy()
             for adapter in self.datapipe_adapter_fns:
@@ -169,7 +166,7 @@ class DataLoader2(Generic[T_co]):
         start = perf_counter()
         if self._is_paused:
             self._resume()
-        self._epoch = None
+        self._epoch, self._pid = None, os.getpid()
         engine = self._engine = self._engine or self._initialize()
         engine.datapipe, loaded = self.datapipe, self._loaded
         try:
@@ -187,7 +184,7 @@ class DataLoader2(Generic[T_co]):
             self._recorder.wait_seconds += perf_counter() - start
 
     def _initialize(self) -> Engine:
-        self._pid, service = os.getpid(), self.reading_service
+        service = self.reading_service
         if service is not None and self.reading_service_state is None:
             self.datapipe = service.initialize(self.datapipe)
         elif isinstance(service, CheckpointableReadingServiceInterface) and self.reading_service_state is not None:

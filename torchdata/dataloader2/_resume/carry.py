@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torchdata.dataloader2._resume.values import MAX_BYTES, decode, encode
+from torchdata.dataloader2._resume.values import MAX_BYTES, Encoded, TooLarge, decode, encode
 from torchdata.dataloader2.graph.utils import is_pipe, is_stock
 from torchdata.datapipes._torch import ITERATION_ATTRIBUTES
 from torchdata.datapipes.utils.topology import upstream_of
@@ -26,7 +26,8 @@ _MAX_DEPTH = 6
 # A container that holds more objects than this is data, and is not searched for variables.
 _MAX_SEARCHED = 64
 
-_FLAGS = {encode(False), encode(True)}
+_NONE = encode(None)
+_UNSET = {_NONE, encode(False), encode(True), encode("")}
 
 
 class Carry:
@@ -45,17 +46,16 @@ class Carry:
         now = self._read()
         # Objects made since the start, such as connections: a new process makes its own.
         made = {path for path, value in now.items() if _is_object(value) and not _is_object(self._first.get(path, b""))}
-        # A flag beside one usually says that it is there, and in a new process it is not.
+        # A flag beside one, or a name for it, says that it is there, and in a new process it is not.
         set_up = {path[:-1] for path in made}
         changes: Changes = {}
         for path, value in now.items():
-            first = self._first.get(path)
-            if any(path[:length] in made for length in range(2, len(path))):
+            first = self._first.get(path, _NONE)
+            if value == first or any(path[:length] in made for length in range(2, len(path))):
                 continue
-            if isinstance(value, bytes):
-                if value != first and not (value in _FLAGS and path[:-1] in set_up):
-                    changes[path] = value
-            elif isinstance(value, int) and isinstance(first, int) and value != first:
+            if isinstance(value, bytes) and not (path[:-1] in set_up and first in _UNSET):
+                changes[path] = value
+            elif isinstance(value, TooLarge) and isinstance(first, TooLarge):
                 changes[path] = None
         return changes
 
@@ -77,17 +77,17 @@ class Carry:
                 )
                 _assign(owner, path[-1], decode(value, _parts(owner).get(path[-1])))
 
-    def _read(self) -> dict[Path, bytes | int | None]:
+    def _read(self) -> dict[Path, Encoded]:
         seen: set[int] = set()
         found = (entry for number, root in self._roots.items() for entry in _variables(root, (number,), seen))
         return dict(entry for entry, _ in zip(found, range(_MAX_VARIABLES), strict=False))
 
 
-def _is_object(value: bytes | int | None) -> bool:
+def _is_object(value: Encoded) -> bool:
     return not isinstance(value, bytes)
 
 
-def _variables(owner: Any, path: Path, seen: set[int]) -> Iterator[tuple[Path, bytes | int | None]]:
+def _variables(owner: Any, path: Path, seen: set[int]) -> Iterator[tuple[Path, Encoded]]:
     if id(owner) in seen or len(path) > _MAX_DEPTH:
         return
     seen.add(id(owner))

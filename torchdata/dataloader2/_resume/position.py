@@ -22,8 +22,8 @@ class PastEpoch(NamedTuple):
     """An epoch that changed the graph for good: a reset function added a stage, or a memory cache filled."""
 
     seeds: EpochSeeds
-    # How many items must be read to have the same effect.
-    items: int
+    # How many memory caches were loaded after it, in each process. Empty if none filled in it.
+    caches: tuple[int, ...]
     first_globals: GlobalState
 
 
@@ -42,8 +42,7 @@ class Position(NamedTuple):
     origin: Origin = Origin()
     # The items that the loader has yielded.
     items: int = 0
-    # What the main process must replay, and the first state of the global generators that have changed there.
+    # What the main process must replay.
     main: Progress = Progress()
-    first_globals: GlobalState = {}  # noqa: RUF012
     # What each worker must replay. Empty if they start from the beginning.
     workers: tuple[Progress, ...] = ()

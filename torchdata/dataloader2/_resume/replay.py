@@ -25,6 +25,8 @@ class Progress(NamedTuple):
     items: int = 0
     # The last mark up to there.
     mark: Mark | None = None
+    # In the main process, where nothing seeds them: the first state of the global generators that have changed.
+    first_globals: GlobalState = {}  # noqa: RUF012
 
 
 class ShortcutFailed(Exception):
@@ -83,27 +85,25 @@ def replay_in_worker(run: Pass, progress: Progress, fast_forward: bool | None, t
     _skip(run, progress.items - (index if maps else 0), tick)
 
 
-def progress_in_main(run: Pass, count: int, start: GlobalState) -> tuple[Progress, GlobalState]:
-    """The progress of a graph that shares the global generators with the training loop, and their first state."""
+def progress_in_main(run: Pass, count: int, start: GlobalState) -> Progress:
+    """The progress of a graph that shares the global generators with the training loop."""
     state = global_state.changed(global_state.capture(), start)
     is_ahead = run.reads_ahead or any(isinstance(relay, Prefetcher) for relay in run.relays)
-    return Progress(count, None if state and is_ahead else (count, state)), {name: start[name] for name in state}
+    return Progress(count, None if state and is_ahead else (count, state), {name: start[name] for name in state})
 
 
-def replay_in_main(
-    run: Pass, progress: Progress, fast_forward: bool | None, start: GlobalState, callers: GlobalState
-) -> None:
-    """Open `run` at `progress`. The global generators that the graph does not use go back to `callers`."""
+def replay_in_main(run: Pass, progress: Progress, fast_forward: bool | None, callers: GlobalState) -> None:
+    """Open `run` at `progress`, and leave the global generators as they were there, or else as in `callers`."""
     _, state = progress.mark or (0, {})
     # If one rank had to start over, its votes would be out of step with the others'.
     votes = any(isinstance(pipe, FullSync) for pipe in run.pipes[len(run.relays) :])
     maps = bypassable_maps(run, fast_forward) if fast_forward or (progress.mark and not votes) else []
+    start = global_state.capture()
     run.open(maps)
-    # The first items go through all stages, to learn which generators those use.
-    whole = min(progress.items, 1 + progress.items // _SPACING) if maps else progress.items
-    _skip(run, whole)
     if maps:
-        _bypass(run, progress.items - whole, state, bool(fast_forward))
+        _bypass(run, progress.items, state, bool(fast_forward))
+    else:
+        _skip(run, progress.items)
+    # Without a mark, the replay itself has brought the generators that it uses to their place.
     drawn = global_state.changed(global_state.capture(), start)
-    global_state.restore({name: callers[name] for name in callers.keys() - drawn})
-    global_state.restore({name: state[name] for name in state.keys() & drawn})
+    global_state.restore({name: callers[name] for name in progress.first_globals.keys() - drawn} | state)

@@ -68,7 +68,7 @@ def write(checkpoint: Checkpoint, datapipe_crc: int, layout: Layout) -> dict[str
         SERIALIZED_DATAPIPE_KEY_NAME: checkpoint.datapipe,
         READING_SERVICE_STATE_KEY_NAME: checkpoint.service_state,
         RANDOMNESS_STATE_KEY_NAME: (seeding.seed, seeding.is_pending, *(pickle.dumps(each, 4) for each in generators)),
-        "epoch": (checkpoint.status, seeds.is_seeded, seeds.shared),
+        "epoch_status": (checkpoint.status, seeds.is_seeded, seeds.shared),
     }
     position = {
         "layout": tuple(layout),
@@ -84,7 +84,7 @@ def write(checkpoint: Checkpoint, datapipe_crc: int, layout: Layout) -> dict[str
 
 def _checksum(entries: dict[str, Any]) -> int:
     seed, is_pending, *generators = entries[RANDOMNESS_STATE_KEY_NAME]
-    return zlib.crc32(b"".join([repr((seed, is_pending, *entries["epoch"])).encode(), *generators]))
+    return zlib.crc32(b"".join([repr((seed, is_pending, *entries["epoch_status"])).encode(), *generators]))
 
 
 def _plain(value: Any) -> Any:
@@ -108,8 +108,8 @@ def load(state: Any, layout: Layout, restart_epoch: bool) -> Checkpoint:
             "This state was written by torchdata 0.9.0 or earlier. It names modules that no longer exist and holds no "
             "position, so it cannot be loaded. Build the loader anew, and give it the same seed."
         )
-    if RANDOMNESS_STATE_KEY_NAME not in state:
-        return Checkpoint(state[SERIALIZED_DATAPIPE_KEY_NAME], state.get(READING_SERVICE_STATE_KEY_NAME), Seeding())
+    if "format_version" not in state or RANDOMNESS_STATE_KEY_NAME not in state:
+        return _load_part(state, restart_epoch)
     rank, world_size = rank_and_world_size()
     own = state.get(f"rank_{rank}") if state.get("world_size") == world_size else None
     entries = {**state, **own} if isinstance(own, dict) else dict(state)
@@ -133,6 +133,21 @@ def load(state: Any, layout: Layout, restart_epoch: bool) -> Checkpoint:
         if checkpoint.position.origin or checkpoint.next_origin:
             warnings.warn(f"{misfit}, so pipes that change from epoch to epoch start as they were built.", stacklevel=3)
         checkpoint.position, checkpoint.next_origin = Position(), Origin()
+    return checkpoint.restarted() if restart_epoch else checkpoint
+
+
+def _load_part(state: Any, restart_epoch: bool) -> Checkpoint:
+    """A state with keys left out, as torchdata 0.9.0 allowed. It starts a whole epoch."""
+    problem = _version_fault(state.get("format_version", FORMAT_VERSION))
+    if RUNNING in state.get("epoch_status", ()):
+        problem = problem or "The state is damaged: it was saved in mid-epoch, and some of its keys are missing"
+    if problem and not restart_epoch:
+        raise ValueError(f"{problem}. {RESTART_HINT}")
+    if RANDOMNESS_STATE_KEY_NAME not in state:
+        return Checkpoint(state[SERIALIZED_DATAPIPE_KEY_NAME], state.get(READING_SERVICE_STATE_KEY_NAME), Seeding())
+    if "epoch_status" not in state:
+        warnings.warn("This state holds no position, so it starts a new epoch. Save all of its keys.", stacklevel=4)
+    checkpoint = _read_common({"epoch_status": (NOT_STARTED, False, None), **state})
     return checkpoint.restarted() if restart_epoch else checkpoint
 
 
@@ -165,7 +180,7 @@ def _is_from_upstream(state: Any) -> bool:
 
 def _read_common(entries: dict[str, Any]) -> Checkpoint:
     seed, is_pending, generator, first_generator = entries[RANDOMNESS_STATE_KEY_NAME]
-    status, is_seeded, shared = entries["epoch"]
+    status, is_seeded, shared = entries["epoch_status"]
     return Checkpoint(
         entries[SERIALIZED_DATAPIPE_KEY_NAME],
         entries[READING_SERVICE_STATE_KEY_NAME],
@@ -180,9 +195,9 @@ def _read_position(entries: dict[str, Any], checkpoint: Checkpoint, layout: Layo
     saved = pickle.loads(zlib.decompress(entries["position"]))
     if saved["checksums"] != (zlib.crc32(checkpoint.datapipe), _checksum(entries)):
         raise ValueError("the graph or the seeds are not those that the position was saved with")
-    origin, items, main, first_globals, progress = saved["position"]
+    origin, items, main, progress = saved["position"]
     checkpoint.position = Position(
-        _origin(*origin), items, Progress(*main), first_globals, tuple(Progress(*each) for each in progress)
+        _origin(*origin), items, Progress(*main), tuple(Progress(*each) for each in progress)
     )
     checkpoint.next_origin, checkpoint.sizes = _origin(*saved["next_origin"]), saved["sizes"]
     (workers, is_distributed), (saved_workers, was_distributed) = layout, saved["layout"]

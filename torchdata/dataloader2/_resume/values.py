@@ -1,13 +1,15 @@
 """Saves plain data and random generators, and refuses everything else."""
 
+import ast
 import collections
 import enum
+import itertools
 import pickle
 import random
 import types
 import zlib
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -21,7 +23,17 @@ _PLAIN = (
 )
 
 
-class _TooLarge(Exception):
+class TooLarge(NamedTuple):
+    """Stands for plain data over the limit."""
+
+    checksum_of_start: int
+
+
+# None stands for an object that is not plain.
+Encoded = bytes | TooLarge | None
+
+
+class _Overflow(Exception):
     pass
 
 
@@ -38,18 +50,17 @@ class _BoundedFile(bytearray):
     def write(self, data: bytes) -> None:
         self.extend(data[: MAX_BYTES + 1])
         if len(self) > MAX_BYTES:
-            raise _TooLarge
+            raise _Overflow
 
 
-def encode(value: Any) -> bytes | int | None:
-    """Bytes for `decode`; or a checksum of the value's start, if it is too large; or None, if it is not plain."""
+def encode(value: Any) -> Encoded:
     if isinstance(value, numpy.ndarray) and value.nbytes > MAX_BYTES:
-        return None if value.dtype.hasobject else zlib.crc32(value.flat[:4096].tobytes())
+        return None if value.dtype.hasobject else TooLarge(zlib.crc32(value.flat[:4096].tobytes()))
     file = _BoundedFile()
     try:
         _PlainPickler(file, 4).dump(_tagged(value))
-    except _TooLarge:
-        return zlib.crc32(file)
+    except _Overflow:
+        return TooLarge(zlib.crc32(file))
     except Exception:
         return None
     return bytes(file)
@@ -64,12 +75,17 @@ def _tagged(value: Any) -> tuple[str, Any]:
         return "numpy.Generator", value.bit_generator.state
     if type(value) is torch.Generator and value.device.type == "cpu":
         return "torch", value.get_state().numpy()
+    if type(value) is itertools.count:
+        # It shows its state only in its repr.
+        return "count", ast.literal_eval(f"{repr(value)[len('count') : -1]},)")
     return "data", value
 
 
 def decode(encoded: bytes, old: Any) -> Any:
     """The encoded value. If it is a generator and `old` is one of its kind, `old` takes its state and is returned."""
     kind, state = pickle.loads(encoded)
+    if kind == "count":
+        return itertools.count(*state)
     rng = old if _tagged(old)[0] == kind else None
     if kind == "random":
         rng = rng or random.Random()

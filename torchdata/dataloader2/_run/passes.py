@@ -8,7 +8,7 @@ from typing import Any
 from torchdata.dataloader2._run import chain
 from torchdata.dataloader2._run.messages import name_sample
 from torchdata.dataloader2._run.profile import Profile, Row
-from torchdata.dataloader2.graph.utils import pipes_of
+from torchdata.dataloader2.graph.utils import as_iterable, pipes_of
 from torchdata.datapipes.iter import BatchAsyncMapper, InMemoryCacheHolder, Mapper, Shuffler, ThreadPoolMapper
 from torchdata.datapipes.iter.flow.relay import Relay
 from torchdata.datapipes.iter.flow.shared_branches import guard_branch_points
@@ -23,6 +23,7 @@ class Pass:
     """
 
     def __init__(self, datapipe: Any, profile_as: int | None = None) -> None:
+        datapipe = as_iterable(datapipe)
         self.pipes: list[Any] = pipes_of(datapipe)
         # A traceback may keep the last pass's iterators alive, and drop them in the middle of this one.
         guard_branch_points(self.pipes)
@@ -87,6 +88,11 @@ class Pass:
 
     def loaded_caches(self) -> int:
         return sum(cache._is_loaded() for cache in self.caches)
+
+    def fill_caches(self, count: int, tick: Callable[[], None] = lambda: None) -> None:
+        """Read until `count` memory caches are loaded."""
+        while self.loaded_caches() < count and next(self.body, self) is not self:
+            tick()
 
     def news(self) -> list[Row]:
         return [] if self._profile is None else self._profile.news()

@@ -111,13 +111,18 @@ class Writer:
                 self._free[block].appendleft(offset)
 
 
+class _Lease(weakref.ref[Any]):
+    __slots__ = ("span",)
+    span: Span
+
+
 class Reader:
     """The receiver's end: lends out blocks, and notes when the last reference to one is gone."""
 
     def __init__(self, file: Connection | None) -> None:
         self._memory = _mapped(file)
-        self._lent: dict[int, tuple[int, weakref.ref[Any]]] = {}
-        self._dropped: deque[int] = deque()
+        self._lent: dict[int, _Lease] = {}
+        self._dropped: deque[Any] = deque()
 
     def __bool__(self) -> bool:
         return self._memory is not None
@@ -126,13 +131,14 @@ class Reader:
         offset, size = span
         assert self._memory is not None
         owner = numpy.frombuffer(self._memory, numpy.uint8, size, offset)
-        dropped = self._dropped
-        self._lent[offset] = size, weakref.ref(owner, lambda _: dropped.append(offset))
+        # No Python code in the callback, where a KeyboardInterrupt would be swallowed.
+        lease = self._lent[offset] = _Lease(owner, self._dropped.append)
+        lease.span = span
         # numpy would link an array that is made from `owner` straight to the map, and let `owner` go.
         return owner.data
 
     def take_freed(self) -> list[int]:
-        freed = [self._dropped.popleft() for _ in range(len(self._dropped))]
+        freed = [self._dropped.popleft().span.offset for _ in range(len(self._dropped))]
         for offset in freed:
             del self._lent[offset]
         return freed
@@ -141,9 +147,10 @@ class Reader:
         """Once the sender is gone. Blocks still in use stay valid, and the map lasts as long as they do."""
         memory, self._memory = self._memory, None
         self.take_freed()
-        if memory is not None and self._lent:
+        # Workers of other loaders may have inherited the map, so dropping it would not free the pages.
+        if memory is not None:
             start = 0
-            for offset, (size, _) in sorted(self._lent.items()):
+            for offset, size in sorted(lease.span for lease in self._lent.values()):
                 _release_pages(memory, start, offset)
                 start = offset + _block_size(size)
             _release_pages(memory, start, CAPACITY)

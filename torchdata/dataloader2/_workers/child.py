@@ -14,8 +14,6 @@ from torchdata.dataloader2._workers.protocol import Begin, Call, Report, Setup, 
 from torchdata.dataloader2.graph.utils import pipes_of
 from torchdata.dataloader2.random import SeedGenerator
 from torchdata.dataloader2.utils.worker import call_hook, process_reset_fn
-from torchdata.datapipes.iter import MapToIterConverter
-from torchdata.datapipes.map import MapDataPipe
 
 _REPORT_SECONDS = 0.1
 
@@ -89,8 +87,7 @@ class Child:
             begin.iter_reset_fn and pickle.loads(begin.iter_reset_fn),  # type: ignore[arg-type]
             self._setup.reset_fn,
         )
-        output = MapToIterConverter(self._datapipe) if isinstance(self._datapipe, MapDataPipe) else self._datapipe
-        self._pass = Pass(output, self._section if begin.profile else None)
+        self._pass = Pass(self._datapipe, self._section if begin.profile else None)
         reports = begin.profile or bool(self._carry) or bool(self._pass.caches)
         return Started(begin.epoch, before, self._datapipe is not old, reports)
 

@@ -42,6 +42,7 @@ class Dispatcher(Child):
         self._pass.open()
         self._main.send(started)
         self._deal()
+        self._pass.fill_caches(begin.caches or 0)
         self._report(force=True)
         self._main.send(End(begin.epoch, self._summary()))
         self._finish(End(begin.epoch))

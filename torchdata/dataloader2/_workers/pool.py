@@ -50,7 +50,13 @@ class Pool:
         def start(name: str, role: Any, setup: Setup, ends: list[link.End]) -> Handle:
             is_fork = context.get_start_method() == "fork"
             self.children.append(
-                Handle(name, role, setup if is_fork else dumps(setup, for_new_interpreter=True), context, ends)
+                Handle(
+                    name,
+                    role,
+                    setup if is_fork else dumps(setup, is_graph=True, for_new_interpreter=True),
+                    context,
+                    ends,
+                )
             )
             return self.children[-1]
 
@@ -74,6 +80,14 @@ class Pool:
             self._is_interrupted = False
             for child in self.children:
                 child.replies.clear()
+
+    def send(self, child: Handle, *messages: Any) -> None:
+        try:
+            child.send(*messages)
+        except BaseException:
+            # After a KeyboardInterrupt here, nobody knows what was sent. A block freed twice would go to two items.
+            self.close()
+            raise
 
     def receive(self, child: Handle) -> Any:
         """The child's next message of this epoch."""
@@ -107,7 +121,7 @@ class Pool:
             deadline = self._deadline(child, since)
             wake = min((at for at in (deadline, next_probe) if at is not None), default=None)
             self._poll(None if wake is None else wake - time.monotonic())
-            if child.replies:
+            if child.replies or self._is_closed:
                 return
             now = time.monotonic()
             if self._stuck is not None:
@@ -146,6 +160,8 @@ class Pool:
             *(fd for child in self.children for fd in (child.channel.fd, child.exit_fd) if fd is not None),
         ]
         ready = channel.wait(readable, [child.channel.fd for child in self.children if child.channel.unsent], timeout)
+        if self._is_closed:
+            return  # By a signal handler.
         if wake in ready:
             self._wake_in.socket.recv(4096)
         for index, child in enumerate(self.children):

@@ -49,6 +49,8 @@ class Begin(NamedTuple):
     changes: Changes | None = None
     progress: Progress | None = None
     fast_forward: bool | None = None
+    # For an earlier epoch that is run again: send no items, and end once this many memory caches are loaded.
+    caches: int | None = None
 
 
 class Credit(NamedTuple):

@@ -37,6 +37,7 @@ class _Lane:
     """What one worker has sent in this epoch."""
 
     def __init__(self, progress: Progress) -> None:
+        self.first = progress
         self.received = progress.items
         self.marks: list[Mark] = [progress.mark] if progress.mark else []
         self.is_complete = False
@@ -57,7 +58,7 @@ class WorkerSource(Dealt[Any]):
         self._window = window
         self._pool: Pool | None = None
         self._stop: Callable[[], Any] = lambda: None
-        self._has_begun = False
+        self._has_begun = self.are_new = False
         self._lanes: list[_Lane] = []
         # One for each worker, then one for the dispatcher.
         self.started: list[Started] = []
@@ -77,9 +78,11 @@ class WorkerSource(Dealt[Any]):
         changes: Sequence[Changes] = (),
         progress: Sequence[Progress] = (),
         fast_forward: bool | None = None,
+        caches: Sequence[int] = (),
     ) -> None:
-        """Reset the children, starting them if need be, and bring them to `progress`."""
-        if self._pool is None or not self._pool.is_usable:
+        """Reset the children, starting them if need be. The arguments are those of `Begin`, for each child."""
+        self.are_new = self._pool is None or not self._pool.is_usable
+        if self._pool is None or self.are_new:
             self._pool = self._new_pool(report or (lambda _: None))
             # Unlike `weakref.finalize`, this also runs when a multiprocessing child exits, before it joins its own.
             self._stop = multiprocessing.util.Finalize(self, self._pool.close, exitpriority=10)
@@ -91,17 +94,17 @@ class WorkerSource(Dealt[Any]):
 
         def order(index: int, own: Progress | None) -> Begin:
             seeds = self._seeds[index % self.num_workers]
-            own_changes = changes[index] if changes else None
-            return Begin(pool.epoch, seeds, self._iter_reset_fn, report is not None, own_changes, own, fast_forward)
+            resume = (changes[index] if changes else None, own, fast_forward, caches[index] if caches else None)
+            return Begin(pool.epoch, seeds, self._iter_reset_fn, report is not None, *resume)
 
         try:
             last = []
             if pool.dispatcher is not None:
                 # First, so that no worker asks for items of an epoch that the dispatcher has not heard of.
-                pool.dispatcher.send(order(self.num_workers, None))
+                pool.send(pool.dispatcher, order(self.num_workers, None))
                 last = [_started(pool, pool.dispatcher)]
             for index, worker in enumerate(pool.workers):
-                worker.send(order(index, progress[index]), _credit(pool, index, self._window))
+                pool.send(worker, order(index, progress[index]), _credit(pool, index, self._window))
             self.started = [*(_started(pool, worker) for worker in pool.workers), *last]
         except BaseException:
             # Some graphs have been reset and others not.
@@ -143,7 +146,7 @@ class WorkerSource(Dealt[Any]):
         lot, owed = max(self._window // 4, 1), 0
         while True:
             if not self._window:
-                worker.send(_credit(pool, index, 1))
+                pool.send(worker, _credit(pool, index, 1))
             message = pool.receive(worker)
             if type(message) is not Items:
                 break
@@ -151,7 +154,7 @@ class WorkerSource(Dealt[Any]):
             lane.marks += message.marks
             owed += 1
             if self._window and (owed >= lot or type(message.entries[-1]) is codec.Packed):
-                worker.send(_credit(pool, index, owed))
+                pool.send(worker, _credit(pool, index, owed))
                 owed = 0
             for entry in message.entries:
                 yield decode(entry)
@@ -166,6 +169,9 @@ class WorkerSource(Dealt[Any]):
 
     def progress(self, count: int) -> list[Progress]:
         """Each worker's part of the first `count` items. A relay may have read further."""
+        if count == sum(lane.first.items for lane in self._lanes):
+            # Just resumed: the workers that had finished have yet to say so again.
+            return [lane.first for lane in self._lanes]
         sizes = [lane.received if lane.is_complete else count for lane in self._lanes]
         shares = [0] * len(sizes)
         while count:
@@ -184,7 +190,7 @@ class WorkerSource(Dealt[Any]):
         if self._pool is not None and self._pool.is_usable:
             command = Call(action, None if fn is None else dumps(fn), arguments)
             for child in self._pool.children:
-                child.send(command)
+                self._pool.send(child, command)
 
     def interrupt(self) -> None:
         """Wake a thread that waits for an item of this epoch."""

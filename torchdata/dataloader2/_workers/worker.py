@@ -1,6 +1,8 @@
 """A worker process: runs its copy of the graph, and pushes the items to the main process."""
 
 import time
+from collections.abc import Iterator
+from typing import Any
 
 from torchdata.dataloader2._resume import replay
 from torchdata.dataloader2._run import profile
@@ -39,17 +41,22 @@ class Worker(Child):
             self._main.send(Inexact(begin.epoch))
             return
         self._main.send(started)
-        items = self._pass.finish(lambda body: replay.marked(body, progress.items, start, outbox.mark))
-        put = outbox.put
+        if begin.caches is None:
+            self._push(self._pass.finish(lambda body: replay.marked(body, progress.items, start, outbox.mark)))
+        else:
+            self._pass.fill_caches(begin.caches, self._show_life)
+        self._report(force=True)
+        self._finish(End(begin.epoch, self._summary()))
+
+    def _push(self, items: Iterator[Any]) -> None:
+        put = self._outbox.put
         self._await_credit()
         for item in items:
             if put(item):
                 del item
-                outbox.flush()
+                self._outbox.flush()
                 self._report()
                 self._await_credit()
-        self._report(force=True)
-        self._finish(End(begin.epoch, self._summary()))
 
     def _await_credit(self) -> None:
         outbox = self._outbox

@@ -2,7 +2,9 @@
 
 import io
 import pickle
+import pkgutil
 import sys
+import threading
 import types
 from typing import Any
 
@@ -13,6 +15,12 @@ from torchdata.datapipes._torch import SerializationWrapper
 from torchdata.datapipes.utils.topology import upstream_of
 
 _PROTOCOL = 5
+# Each copy of a graph gets locks of its own, as it does from torchdata 0.9.0 with dill.
+_LOCKS: dict[type, Any] = {type(make()): make for make in (threading.Lock, threading.RLock)}
+_GLOBAL_GENERATORS = {
+    id(pkgutil.resolve_name(name)): name
+    for name in ("random:random.__self__", "numpy.random:rand.__self__", "torch:default_generator")
+}
 
 
 def unwrap(datapipe: Any) -> Any:
@@ -42,6 +50,8 @@ class _SharingPickler(pickle.Pickler):
         self.shared: list[Any] = []
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) in _LOCKS:
+            return _LOCKS[type(value)], ()
         if _is_nameless(value) or isinstance(value, types.ModuleType):
             self.shared.append(value)
             return _shared_value, (len(self.shared) - 1,)
@@ -55,27 +65,29 @@ def _shared_value(index: int) -> Any:
 class _PortablePickler(cloudpickle.Pickler):
     """Sends code by value only where the receiver could not import it, so that module globals stay shared."""
 
-    def __init__(self, file: Any, by_value: tuple[str, ...] = (), **options: Any) -> None:
-        super().__init__(file, _PROTOCOL, **options)
-        self._by_value = by_value
+    def __init__(self, file: Any, by_value: tuple[str, ...], is_graph: bool) -> None:
+        super().__init__(file, _PROTOCOL)
+        self._by_value, self._is_graph = by_value, is_graph
 
     def reducer_override(self, value: Any) -> Any:
-        if (
-            isinstance(value, (types.FunctionType, type))
-            and value.__module__ not in self._by_value
-            and _has_name(value)
-        ):
+        if self._is_graph and type(value) in _LOCKS:
+            return _LOCKS[type(value)], ()
+        # A lambda that uses `from random import uniform` must draw from the receiver's generator, not from a copy.
+        if id(value) in _GLOBAL_GENERATORS:
+            return pkgutil.resolve_name, (_GLOBAL_GENERATORS[id(value)],)
+        is_code = isinstance(value, (types.FunctionType, type))
+        if is_code and value.__module__ not in self._by_value and _has_name(value):
             return NotImplemented
         return super().reducer_override(value)
 
 
-def dumps(value: Any, *, for_new_interpreter: bool = False) -> bytes:
+def dumps(value: Any, *, is_graph: bool = False, for_new_interpreter: bool = False) -> bytes:
     """Bytes that `pickle.loads` opens in another process."""
     main = sys.modules["__main__"]
     # A new interpreter runs the main script again, but it cannot rerun a notebook or `python -c`.
     by_value = ("__main__",) if for_new_interpreter and not hasattr(main, "__file__") else ()
     file = io.BytesIO()
-    _PortablePickler(file, by_value).dump(value)
+    _PortablePickler(file, by_value, is_graph).dump(value)
     return file.getvalue()
 
 
@@ -105,7 +117,7 @@ class Snapshot:
 
     def portable(self) -> bytes:
         """The bytes for another process. Closures are read now, not when the snapshot was taken."""
-        return dumps(self.copy()) if self._shared else self._pickled
+        return dumps(self.copy(), is_graph=True) if self._shared else self._pickled
 
 
 def _blame(value: Any, error: Exception) -> None:

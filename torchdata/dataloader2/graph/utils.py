@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import IterDataPipe, MapDataPipe
 
 from torchdata.dataloader2.graph.references import replace_input
+from torchdata.datapipes.iter import MapToIterConverter
 from torchdata.datapipes.utils.traverse import DataPipe, DataPipeGraph, traverse_dps
 
 __all__ = ["DataPipe", "DataPipeGraph", "find_dps", "list_dps", "remove_dp", "replace_dp", "traverse_dps"]
@@ -17,6 +18,10 @@ Node = tuple[DataPipe, DataPipeGraph]
 
 def is_pipe(value: object) -> bool:
     return isinstance(value, (IterDataPipe, MapDataPipe))
+
+
+def as_iterable(datapipe: Any) -> Any:
+    return MapToIterConverter(datapipe) if isinstance(datapipe, MapDataPipe) else datapipe
 
 
 def is_stock(pipe: object) -> bool:

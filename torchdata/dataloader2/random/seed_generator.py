@@ -21,6 +21,8 @@ class SeedGenerator:
     Without `seed`, it takes one draw from torch's global generator.
     """
 
+    _is_spent = False
+
     def __init__(self, seed: int | None = None, _rngs: tuple[Stream, Stream] | None = None) -> None:
         if _rngs is None:
             self.seed(seed)
@@ -34,7 +36,7 @@ class SeedGenerator:
         if seed is None:
             seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
         seed = checked_seed(seed)
-        self._shared, self._own = Stream(seed), Stream(seed)
+        self._shared, self._own, self._is_spent = Stream(seed), Stream(seed), False
 
     def generate_shared_seed(self) -> int:
         """The next seed of the stream that `spawn` leaves as it is."""
@@ -52,9 +54,10 @@ class SeedGenerator:
         child._own = self._own.derive(worker_id)
         return child
 
-    def _rekey(self) -> None:
-        """Move on to streams whose spawned generators differ from all earlier ones."""
-        self._shared, self._own = Stream(self._shared.draw()), Stream(self._own.draw())
+    def _move_on(self) -> None:
+        """If workers have drawn from copies of these streams, go on to new ones, or the next epoch would repeat."""
+        if self._is_spent:
+            self._shared, self._own, self._is_spent = Stream(self._shared.draw()), Stream(self._own.draw()), False
 
     def _state(self) -> SeedState:
         return self._shared.key, self._shared.drawn, self._own.key, self._own.drawn

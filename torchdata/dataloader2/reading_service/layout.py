@@ -6,9 +6,7 @@ from typing import Any, NamedTuple
 from torchdata.dataloader2.reading_service.distributed import DistributedReadingService
 from torchdata.dataloader2.reading_service.in_process import InProcessReadingService
 from torchdata.dataloader2.reading_service.multiprocess import MultiProcessingReadingService
-from torchdata.dataloader2.reading_service.sequential import is_built_in, members
-
-__all__ = ["Layout", "hooks_of", "is_built_in", "layout_of", "members"]
+from torchdata.dataloader2.reading_service.sequential import members
 
 
 class Layout(NamedTuple):

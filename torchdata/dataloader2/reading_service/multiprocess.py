@@ -98,10 +98,10 @@ class MultiProcessingReadingService(ReadingServiceInterface):
     ) -> GraphFn | None:
         if self._source is None:
             return self._in_process.initialize_iteration(seed_generator, iter_reset_fn)
+        seed_generator._move_on()
         set_graph_random_seed(self._datapipe, seed_generator)
         self._source.prepare(seed_generator, iter_reset_fn)
-        # Workers draw from copies, so without this the next epoch would repeat their seeds.
-        seed_generator._rekey()
+        seed_generator._is_spent = True
         return None
 
     def finalize(self) -> None:

@@ -16,15 +16,17 @@ from torchdata.dataloader2.utils.worker import GraphFn
 
 
 def members(service: Any) -> list[Any]:
-    """The single services that `service` consists of."""
-    if type(service) is SequentialReadingService:
+    """The single services that `service` consists of. A sequence that saves a state of its own counts as one."""
+    if getattr(type(service), "checkpoint", None) is SequentialReadingService.checkpoint:
         return [member for part in service.reading_services for member in members(part)]
     return [] if service is None else [service]
 
 
 def is_built_in(service: Any) -> bool:
-    """Whether all of `service` is ours, so that the loader knows what it does and can save its position."""
-    return all(type(member).__module__.startswith(f"{__package__}.") for member in members(service))
+    """Whether all of `service` is ours, so that the loader knows what it does."""
+    if type(service) is SequentialReadingService:
+        return all(map(is_built_in, service.reading_services))
+    return service is None or type(service).__module__.startswith(f"{__package__}.")
 
 
 class SequentialReadingService(CheckpointableReadingServiceInterface):
@@ -91,5 +93,5 @@ class SequentialReadingService(CheckpointableReadingServiceInterface):
 
 def _supports(service: Any, method: str) -> bool:
     if not hasattr(service, method) and not is_built_in(service):
-        warnings.warn(f"{type(service).__name__} doesn't support `{method}`, so it starts from scratch.", stacklevel=3)
+        warnings.warn(f"{type(service).__name__} doesn't support `{method}`, so a state leaves it out.", stacklevel=3)
     return hasattr(service, method)
