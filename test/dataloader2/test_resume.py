@@ -262,10 +262,15 @@ def test_a_subclass_of_the_sequential_service():
     assert list(loader) == rest == [6, 7, 8, 9]
 
 
+def slowly(item):
+    time.sleep(0.01)
+    return item
+
+
 @pytest.mark.parametrize("place", ["workers", "dispatcher", "main"])
 @pytest.mark.parametrize("accident", ["peek", "death"])
 def test_a_memory_cache_after_an_accident(place, accident):
-    pipe = IterableWrapper(range(12)).shuffle()
+    pipe = IterableWrapper(range(12)).shuffle().map(slowly)
     pipe = {
         "workers": pipe.sharding_filter().in_memory_cache(),
         "dispatcher": dispatched(pipe.in_memory_cache()),
@@ -273,11 +278,14 @@ def test_a_memory_cache_after_an_accident(place, accident):
     }[place]
     with load(pipe) as loader:
         next(iter(loader))
-        time.sleep(0.2)  # Read-ahead fills the cache; if it has not, the outcome must be the same.
+        time.sleep(0.3)  # Read-ahead fills the cache; if it has not, the outcome must be the same.
         if accident == "death" and place != "main":
             list(loader)
+            items = iter(loader)
+            next(items)
             loader._epoch.workers._pool.workers[0].process.kill()
-            until_error(itertools.chain.from_iterable(itertools.repeat(loader)))
+            time.sleep(0.3)
+            until_error(itertools.chain(items, itertools.chain.from_iterable(itertools.repeat(loader))))
         items = iter(loader)
         take(items, 4)
         assert list(DataLoader2.from_state(loader.state_dict(), workers())) == list(items)
