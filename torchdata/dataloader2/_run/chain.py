@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from torchdata.dataloader2._run.messages import name_stage
+from torchdata.dataloader2.graph.sharding import Dealt
 from torchdata.datapipes import iter as pipes
 from torchdata.datapipes._base import Stage
 from torchdata.datapipes.iter.tar.fused import tar_samples
@@ -38,7 +39,7 @@ def _input_attribute(pipe: Any) -> str | None:
 def run_source(source: Any) -> Items:
     if type(source) is pipes.IterableWrapper:
         return _started(source, _own_iter, source)
-    return source
+    return _own_iter(source) if isinstance(source, Dealt) else source
 
 
 def run_stage(stage: Any, items: Items) -> Generator[Any, None, None]:
