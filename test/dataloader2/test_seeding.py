@@ -125,3 +125,17 @@ def test_global_state_sees_each_kind_of_draw_and_restores_it():
         assert len(global_state.changed(global_state.capture(), before)) == 1
         global_state.restore(before)
         assert draw() == value
+
+
+@pytest.mark.parametrize(
+    ("pipe", "overlaps"),
+    [
+        (IterableWrapper(range(40)).shuffle().sharding_filter().cycle(2), True),
+        (IterableWrapper(range(40)).shuffle().cycle(2).sharding_filter(), True),
+        (IterableWrapper(range(40)).cycle(2).shuffle().sharding_filter(), False),
+        (IterableWrapper(range(40)).sharding_filter().shuffle().cycle(2), False),
+    ],
+)
+def test_a_warning_exactly_where_later_cycles_overlap(pipe, overlaps, recwarn):
+    assert (sorted(epochs(pipe, workers(), 1)[0]) != sorted([*range(40)] * 2)) == overlaps
+    assert any("second cycle" in str(warning.message) for warning in recwarn) == overlaps

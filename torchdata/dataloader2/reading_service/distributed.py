@@ -6,6 +6,7 @@ from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
 from torchdata.dataloader2.graph import DataPipe, set_graph_random_seed
 from torchdata.dataloader2.graph.sharding import apply_sharding
+from torchdata.dataloader2.linter import _warn_of_reshuffled_shards
 from torchdata.dataloader2.random import SeedGenerator
 from torchdata.dataloader2.reading_service.interface import ReadingServiceInterface
 from torchdata.dataloader2.utils.worker import GraphFn
@@ -37,6 +38,8 @@ class DistributedReadingService(ReadingServiceInterface):
         require_distributed("`DistributedReadingService`")
         rank, world_size = rank_and_world_size()
         apply_sharding(datapipe, world_size, rank, SHARDING_PRIORITIES.DISTRIBUTED)
+        if world_size > 1:
+            _warn_of_reshuffled_shards(datapipe)
         self._group = Group(self._timeout)
         self._datapipe = datapipe if isinstance(datapipe, FullSync) else FullSync(datapipe, self._timeout)  # type: ignore[arg-type]
         # While all ranks are in step: making a group waits in vain for a rank that has failed.

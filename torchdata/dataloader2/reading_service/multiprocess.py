@@ -16,6 +16,7 @@ from torchdata.dataloader2.graph import DataPipe, set_graph_random_seed
 from torchdata.dataloader2.graph.partition import dispatched_branch, replicable_branch, substitute
 from torchdata.dataloader2.graph.sharding import sharding_points
 from torchdata.dataloader2.graph.utils import pipes_of
+from torchdata.dataloader2.linter import _warn_of_reshuffled_shards
 from torchdata.dataloader2.random import SeedGenerator
 from torchdata.dataloader2.reading_service.in_process import InProcessReadingService, checked_count, checked_hook
 from torchdata.dataloader2.reading_service.interface import ReadingServiceInterface
@@ -86,6 +87,8 @@ class MultiProcessingReadingService(ReadingServiceInterface):
                 f"Add `.sharding_filter()` after the source, as in `FileLister(root).shuffle().sharding_filter()`.",
                 stacklevel=2,
             )
+        if self.num_workers > 1:
+            _warn_of_reshuffled_shards(in_worker)
         window = self.worker_prefetch_cnt + math.ceil(self.main_prefetch_cnt / self.num_workers)
         info = WorkerInfo(self.num_workers, 0)
         setup = Setup(info, in_worker, inbox, self.worker_init_fn, self.worker_reset_fn, not window, self.timeout)
