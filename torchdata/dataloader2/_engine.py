@@ -38,15 +38,11 @@ class Epoch:
         self.grew = False
         self.first_caches: tuple[int, ...] = ()
 
-    @property
-    def is_remote(self) -> bool:
-        """Whether the items come straight from the workers, which can then do a replay among themselves."""
-        return self.workers is not None and self.run.source is self.workers and not self.run.stages
-
     def position(self) -> Position:
         if self.is_finished or not self.count:
             return Position(self.origin)
-        if self.workers is not None and self.is_remote:
+        if self.workers is not None and self.run.source is self.workers and not self.run.stages:
+            # The items come straight from the workers, which can then do the replay among themselves.
             return Position(self.origin, self.count, workers=tuple(self.workers.progress(self.count)))
         return Position(self.origin, self.count, replay.progress_in_main(self.run, self.count, self.first_globals))
 
@@ -85,6 +81,7 @@ class Engine:
         callers = global_state.capture()
         for past in saved.origin.history:
             self._repeat(past)
+            self.settle()
         if fast_forward is None and (saved.origin.history or not is_built_in(self._service)):
             # A shortcut may fail, and then the epoch is started twice, which these must not see.
             fast_forward = False
@@ -95,6 +92,7 @@ class Engine:
                 epoch = self._open(seeds, saved, fast_forward)
                 replay.replay_in_main(epoch.run, saved.main, fast_forward, callers)
             except replay.ShortcutFailed:
+                self.settle()
                 self.datapipe, fast_forward = datapipe, False
             else:
                 epoch.count = epoch.resumed_at = saved.items
@@ -119,7 +117,7 @@ class Engine:
         fast_forward: bool | None = None,
         caches: Sequence[int] = (),
     ) -> Epoch:
-        self.settle()
+        """Seed and reset the graph, which must have settled."""
         last, self.epoch = self.epoch, None
         changes = saved.origin.changes if saved else ()
         if saved is not None:

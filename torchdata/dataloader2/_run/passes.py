@@ -32,7 +32,6 @@ class Pass:
         while self.stages and isinstance(self.stages[-1], Relay):
             self.relays.insert(0, self.stages.pop())
         self.caches = [pipe for pipe in self.pipes if type(pipe) is InMemoryCacheHolder]
-        self.is_profiled = profile_as is not None
         self._profile = None if profile_as is None else Profile(datapipe, profile_as)
         # While set, the maps given to `open` pass their items on untouched.
         self.bypassing = False
@@ -80,6 +79,10 @@ class Pass:
             else:
                 slot.append(item)
                 yield next(mapped)
+
+    @property
+    def is_profiled(self) -> bool:
+        return self._profile is not None
 
     @property
     def reads_ahead(self) -> bool:
