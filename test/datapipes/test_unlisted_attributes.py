@@ -28,7 +28,7 @@ def test_options(build, attribute):
     pipe = build()
     assert SECRET in repr(getattr(pipe, attribute))
     # Without torch's hook on the source, the pipe under test is the one that describes itself.
-    vars(pipe)[pipe._input] = map(int, "x")
+    vars(pipe)[pipe.input_name] = map(int, "x")
     with pytest.raises(ValueError, match=f"__iter__ of {type(pipe).__name__}") as caught:
         list(iter(pipe))
     assert SECRET not in all_text_of(caught.value)

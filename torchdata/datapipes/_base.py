@@ -44,18 +44,18 @@ class Pipe(IterDataPipe[T_co]):
 class Stage(Pipe[T_co]):
     """A pipe that reads one input, once per pass.
 
-    Subclasses write `_process`, not `__iter__`, so that the loader can chain them without torch's iterator hook.
+    Subclasses write `process_items`, not `__iter__`, so that the loader can chain them without torch's iterator hook.
     """
 
     # The attribute that holds the input.
-    _input: ClassVar[str] = "source_datapipe"
+    input_name: ClassVar[str] = "source_datapipe"
 
-    def _process(self, items: Iterable[Any]) -> Iterator[T_co]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[T_co]:
         """A generator over `items`, which may be a one-shot iterator and has no length."""
         raise NotImplementedError
 
     def __iter__(self) -> Iterator[T_co]:
-        yield from self._process(getattr(self, self._input))
+        yield from self.process_items(getattr(self, self.input_name))
 
 
 class MapPipe(MapDataPipe[T_co]):

@@ -33,7 +33,7 @@ def _input_attribute(pipe: Any) -> str | None:
     cls = type(pipe)
     if cls in _STEPS:
         return "source_datapipe" if cls is pipes.ShardingFilter else "datapipe"
-    return pipe._input if getattr(cls, "__iter__", None) is Stage.__iter__ else None
+    return pipe.input_name if getattr(cls, "__iter__", None) is Stage.__iter__ else None
 
 
 def run_source(source: Any) -> Items:
@@ -43,7 +43,7 @@ def run_source(source: Any) -> Items:
 
 
 def run_stage(stage: Any, items: Items) -> Generator[Any, None, None]:
-    step = _STEPS.get(type(stage)) or type(stage)._process
+    step = _STEPS.get(type(stage)) or type(stage).process_items
     return _started(stage, step, stage, items)
 
 

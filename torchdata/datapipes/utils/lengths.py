@@ -49,4 +49,4 @@ class SameLength(Stage[T_co]):
     """A stage that yields one item for each that it reads."""
 
     def __len__(self) -> int:
-        return input_length(self, getattr(self, self._input))
+        return input_length(self, getattr(self, self.input_name))

@@ -13,7 +13,7 @@ class _Spacer(Stage[T_co]):
     def __init__(self, source_datapipe: Any) -> None:
         self.source_datapipe = source_datapipe
 
-    def _process(self, items: Iterable[T_co]) -> Iterator[T_co]:
+    def process_items(self, items: Iterable[T_co]) -> Iterator[T_co]:
         yield from items
 
     def __len__(self) -> int:

@@ -93,9 +93,9 @@ def test_members_are_those_that_tarfile_finds(tmp_path, data, way):
 def test_the_scan_changes_nothing_even_in_damaged_archives(tmp_path, data, way, ahead):
     files = opened(written(tmp_path, data), way)
     with mock.patch.object(runs, "scan", lambda pread, offset, *_: offset), one_at_a_time():
-        expected = events(files.load_from_tar()._process(files), plain)
+        expected = events(files.load_from_tar().process_items(files), plain)
     with mock.patch.object(archive, "_UNPACK_AHEAD", ahead):
-        assert events(files.load_from_tar()._process(files), plain) == expected
+        assert events(files.load_from_tar().process_items(files), plain) == expected
 
 
 @pytest.mark.parametrize("compression", COMPRESSORS)
@@ -104,8 +104,8 @@ def test_unpacking_ahead_changes_nothing_even_in_damaged_streams(tmp_path, compr
     for damaged in (data, data[:200_000], data[:-1], data[:-3] + bytes([data[-3] ^ 1]) + data[-2:]):
         files = opened(written(tmp_path, damaged))
         with one_at_a_time():
-            expected = events(files.load_from_tar()._process(files), plain)
-        assert events(files.load_from_tar()._process(files), plain) == expected
+            expected = events(files.load_from_tar().process_items(files), plain)
+        assert events(files.load_from_tar().process_items(files), plain) == expected
 
 
 def test_small_members_of_a_compressed_archive_come_many_at_a_time(tmp_path):
@@ -127,12 +127,12 @@ def test_the_scan_takes_the_common_headers(form, mtime):
 @given(data=maybe_damaged(), stop=st.integers(0, 6), budget=st.sampled_from([0, 2500, 1 << 20]))
 def test_the_index_changes_nothing(tmp_path, data, stop, budget):
     files = opened(written(tmp_path, data))
-    expected = events(files.load_from_tar()._process(files), plain)
+    expected = events(files.load_from_tar().process_items(files), plain)
     members = files.load_from_tar()
     with mock.patch.multiple(index, RUN_MEMBERS=2, MAX_BYTES=budget):
         events(members.header(stop), plain)
-        assert events(members._process(files), plain) == expected
-        assert events(members._process(files), plain) == expected
+        assert events(members.process_items(files), plain) == expected
+        assert events(members.process_items(files), plain) == expected
 
 
 @pytest.fixture
@@ -194,15 +194,15 @@ def test_the_fused_loop_changes_nothing(tmp_path, datas, order, way, on_error):
     def read(sample):
         return list(plain(sample).items())
 
-    expected = events(apart.webdataset()._process(apart._process(files)), read)
+    expected = events(apart.webdataset().process_items(apart.process_items(files)), read)
     assert events(tar_samples(fused, fused.webdataset(), files), read) == expected
     assert fused._skipped == apart._skipped
 
 
 def test_the_fused_loop_respects_a_subclass(tmp_path):
     class Keys(WebDataset):
-        def _process(self, items):
-            return (sample["__key__"] for sample in super()._process(items))
+        def process_items(self, items):
+            return (sample["__key__"] for sample in super().process_items(items))
 
     files = opened([path := write_tar(tmp_path / "s.tar", ["a.jpg"])])
     members = files.load_from_tar()

@@ -111,7 +111,7 @@ class Decompressor(Stage[tuple[str, StreamWrapper]]):
                 f"`file_type` {file_type!r} is not a valid CompressionType. Use one of {choices}."
             ) from None
 
-    def _process(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
         for path, stream in open_streams(self, items, binary=True):
             name = os.fspath(path)
             kind = self.file_type or _type_by_name(name)

@@ -15,7 +15,7 @@ from torchdata.datapipes.utils.lengths import declared_length
 class Loader(Stage[tuple[str, StreamWrapper]]):
     """A stage that turns each `(path, binary stream)` into the files inside it."""
 
-    _input = "datapipe"
+    input_name = "datapipe"
 
     def __init__(self, datapipe: Iterable[tuple[str, Any]], length: int = -1) -> None:
         self.datapipe = datapipe
@@ -24,7 +24,7 @@ class Loader(Stage[tuple[str, StreamWrapper]]):
     def _members(self, path: str, stream: Any) -> Iterator[tuple[str, StreamWrapper]]:
         raise NotImplementedError
 
-    def _process(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
         for path, stream in open_streams(self, items, binary=True):
             yield from self._members(os.fspath(path), stream)
 

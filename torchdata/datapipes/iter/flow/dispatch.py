@@ -31,7 +31,7 @@ class ShardingRoundRobinDispatcher(Stage[T_co]):
         self.source_datapipe = source_datapipe
         self.sharding_group_filter = sharding_group_filter
 
-    def _process(self, items: Iterable[Any]) -> Iterator[T_co]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[T_co]:
         yield from items
 
     def __len__(self) -> int:

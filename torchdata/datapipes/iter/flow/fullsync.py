@@ -28,7 +28,7 @@ class FullSync(Relay[T_co]):
     >>> dist.destroy_process_group()
     """
 
-    _input = "datapipe"
+    input_name = "datapipe"
     _run_state = (*Relay._run_state, "_group", "_owes_vote")
     _group: Group | None = None
     _owes_vote = False
@@ -41,7 +41,7 @@ class FullSync(Relay[T_co]):
         """False: only a rank's main process can talk to the other ranks."""
         return False
 
-    def _process(self, items: Iterable[Any]) -> Iterator[T_co]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[T_co]:
         require_distributed("`FullSync`")
         rank, world_size = rank_and_world_size()
         if world_size == 1:

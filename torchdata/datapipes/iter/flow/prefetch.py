@@ -38,7 +38,7 @@ class Prefetcher(Relay[T_co]):
     def _prepared(self, items: Iterable[Any]) -> Iterable[T_co]:
         return items
 
-    def _process(self, items: Iterable[Any]) -> Iterator[T_co]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[T_co]:
         with self._reading(self._prepared(items), self.buffer_size) as reader:
             while taken := reader.take():
                 yield taken[0]

@@ -32,7 +32,7 @@ class InBatchShuffler(Shuffling[DataChunk], SameLength[DataChunk]):
     `set_seed` lasts one pass; an unseeded pass follows `torch.manual_seed`.
     """
 
-    def _process(self, items: Iterable[Any]) -> Iterator[DataChunk]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[DataChunk]:
         for batch in items:
             yield DataChunk(self._rng.sample(batch, len(batch))) if self._enabled else batch
 
@@ -60,7 +60,7 @@ class Rows2Columnar(SameLength[dict[Any, list[Any]]]):
             raise IndexError(f"rows2columnar got a row of {len(values)} values. Name each in `column_names`: {names}.")
         return zip(names, values, strict=False)
 
-    def _process(self, items: Iterable[Any]) -> Iterator[dict[Any, list[Any]]]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[dict[Any, list[Any]]]:
         for batch in items:
             columns = defaultdict(list)
             for row in batch:

@@ -42,7 +42,7 @@ class _Dealer(SameLength[tuple[int, Any]]):
         self.source_datapipe = source_datapipe
         self.num_instances = num_instances
 
-    def _process(self, items: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[tuple[int, Any]]:
         yield from zip(itertools.cycle(range(self.num_instances)), items, strict=False)
 
 

@@ -18,7 +18,7 @@ class _BucketSorter(Stage[list[Any]]):
         self.source_datapipe = source_datapipe
         self.sort_key = sort_key
 
-    def _process(self, items: Iterable[Any]) -> Iterator[list[Any]]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[list[Any]]:
         for bucket in items:
             ordered = self.sort_key(bucket)
             if not isinstance(ordered, list):
@@ -88,7 +88,7 @@ class MaxTokenBucketizer(Stage[DataChunk]):
     `include_padding`, every sample counts as much as the longest in its batch.
     """
 
-    _input = "datapipe"
+    input_name = "datapipe"
 
     def __init__(
         self,
@@ -132,7 +132,7 @@ class MaxTokenBucketizer(Stage[DataChunk]):
         while heap:
             yield heapq.heappop(heap)
 
-    def _process(self, items: Iterable[Any]) -> Iterator[DataChunk]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[DataChunk]:
         batch: list[Any] = []
         total = longest = 0.0
         for length in self._shortest_first(items):

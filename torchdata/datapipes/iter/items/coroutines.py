@@ -60,7 +60,7 @@ class BatchAsyncMapper(Stage[Any]):
         # Under its own name it would hide the functional form `.flatten()`.
         self._flatten = flatten
 
-    def _process(self, items: Iterable[Any]) -> Iterator[Any]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[Any]:
         from torchdata.datapipes.iter.items.event_loop import PrivateLoop
 
         call, write = reading(self.async_fn, self.input_col), writer(self.input_col, self.output_col)

@@ -56,13 +56,13 @@ class Dropper(SameLength[Any]):
     A field that an item lacks causes a warning. Positions count from 0, never from the end.
     """
 
-    _input = "datapipe"
+    input_name = "datapipe"
 
     def __init__(self, datapipe: IterDataPipe, indices: Hashable | list[Hashable]) -> None:
         self.datapipe = datapipe
         self.indices = _as_set(indices)
 
-    def _process(self, items: Iterable[Any]) -> Iterator[Any]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[Any]:
         yield from _edited("drop", items, lambda item: _filtered(item, self.indices, keep=False), self.indices)
 
 
@@ -79,7 +79,7 @@ class Slicer(SameLength[Any]):
     [{'a': 1, 'c': 3}]
     """
 
-    _input = "datapipe"
+    input_name = "datapipe"
 
     def __init__(self, datapipe: IterDataPipe, index: Any, stop: int | None = None, step: int | None = None) -> None:
         if isinstance(index, list) and (stop or step):
@@ -97,7 +97,7 @@ class Slicer(SameLength[Any]):
         warnings.warn(f"slice() leaves a dict as it is, because {self.index!r} is not one of its keys.", stacklevel=2)
         return item
 
-    def _process(self, items: Iterable[Any]) -> Iterator[Any]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[Any]:
         if isinstance(self.index, list):
             wanted = set(self.index)
             yield from _edited("slice", items, lambda item: _filtered(item, wanted, keep=True), wanted)
@@ -116,7 +116,7 @@ class Flattener(SameLength[Any]):
     all fields, as `flatten()` does; write `flatten([0])` for the first alone. Other iterables become lists.
     """
 
-    _input = "datapipe"
+    input_name = "datapipe"
 
     def __init__(self, datapipe: IterDataPipe, indices: Hashable | list[Hashable] | None = None) -> None:
         self.datapipe = datapipe
@@ -147,5 +147,5 @@ class Flattener(SameLength[Any]):
             values += value if self._opens(position, value, (tuple, list)) else [value]
         return _like(item, values)
 
-    def _process(self, items: Iterable[Any]) -> Iterator[Any]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[Any]:
         yield from _edited("flatten", map(_with_positions, items), self._flat, self.indices)

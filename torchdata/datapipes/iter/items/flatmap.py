@@ -36,7 +36,7 @@ class FlatMapper(Stage[T_co]):
     `input_col` picks the column that `fn` gets; a list of columns gives one argument each.
     """
 
-    _input = "datapipe"
+    input_name = "datapipe"
 
     def __init__(self, datapipe: IterDataPipe, fn: Callable[..., Any] | None = None, input_col: Any = None) -> None:
         if fn is not None:
@@ -45,7 +45,7 @@ class FlatMapper(Stage[T_co]):
         self.fn = fn
         self.input_col = input_col
 
-    def _process(self, items: Iterable[Any]) -> Iterator[T_co]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[T_co]:
         expand = _expander(self.fn, self.input_col)
         for item in items:
             yield from expand(item)
@@ -79,7 +79,7 @@ class ShuffledFlatMapper(Shuffling[T_co]):
         self.input_col = input_col
         self.buffer_size = at_least(1, "ShuffledFlatMapper", "buffer_size", buffer_size, AssertionError)
 
-    def _process(self, items: Iterable[Any]) -> Iterator[T_co]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[T_co]:
         expand = _expander(self.fn, self.input_col)
         if not self._enabled:
             for item in items:
@@ -123,7 +123,7 @@ class BatchMapper(Stage[T_co]):
     With `input_col`, the list holds that column of each item, or a list of those columns. The others are dropped.
     """
 
-    _input = "datapipe"
+    input_name = "datapipe"
 
     def __init__(
         self, datapipe: IterDataPipe, fn: Callable[[Any], Any], batch_size: int, input_col: Any = None
@@ -134,7 +134,7 @@ class BatchMapper(Stage[T_co]):
         self.batch_size = as_bound("BatchMapper", "batch_size", batch_size, AssertionError)
         self.input_col = input_col
 
-    def _process(self, items: Iterable[Any]) -> Iterator[T_co]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[T_co]:
         if self.input_col is not None:
             select, several = selector(self.input_col), isinstance(self.input_col, (list, tuple))
             items = (list(select(item)) if several else select(item) for item in items)

@@ -30,7 +30,7 @@ class Header(Stage[T_co]):
             limit = None if limit >= sys.maxsize else int(max(limit, 0))
         self.limit = None if limit is None else max(as_integer("Header", "limit", limit), 0)
 
-    def _process(self, items: Iterable[T_co]) -> Iterator[T_co]:
+    def process_items(self, items: Iterable[T_co]) -> Iterator[T_co]:
         yield from itertools.islice(items, self.limit)
 
     def __len__(self) -> int:
@@ -60,7 +60,7 @@ class LengthSetter(Stage[T_co]):
         self.source_datapipe = source_datapipe
         self.length = at_least(0, "LengthSetter", "length", length, AssertionError)
 
-    def _process(self, items: Iterable[T_co]) -> Iterator[T_co]:
+    def process_items(self, items: Iterable[T_co]) -> Iterator[T_co]:
         yield from items
 
     def __len__(self) -> int:

@@ -23,7 +23,7 @@ class _MemoryCell(Stage[T_co]):
         self.source_datapipe = source_datapipe
         self.remember_elements = at_least(1, "memory_cell", "remember_elements", remember_elements)
 
-    def _process(self, items: Iterable[T_co]) -> Iterator[T_co]:
+    def process_items(self, items: Iterable[T_co]) -> Iterator[T_co]:
         recent = self._recent = deque(self._recent or (), self.remember_elements)
         for item in items:
             recent.appendleft((uuid4(), item))

@@ -22,7 +22,7 @@ class Enumerator(SameLength[tuple[int, Any]]):
         self.source_datapipe = source_datapipe
         self.starting_index = as_integer("Enumerator", "starting_index", starting_index)
 
-    def _process(self, items: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[tuple[int, Any]]:
         yield from enumerate(items, self.starting_index)
 
 
@@ -40,7 +40,7 @@ class IndexAdder(SameLength[dict[Any, Any]]):
         self.source_datapipe = source_datapipe
         self.index_name = index_name
 
-    def _process(self, items: Iterable[Any]) -> Iterator[dict[Any, Any]]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[dict[Any, Any]]:
         for index, item in enumerate(items):
             if not isinstance(item, dict):
                 raise NotImplementedError(

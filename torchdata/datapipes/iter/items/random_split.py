@@ -68,7 +68,7 @@ class _RandomSplit(Stage[T_co]):
         self._plan.seed = _fixed(seed)
         return self
 
-    def _process(self, items: Iterable[T_co]) -> Iterator[T_co]:
+    def process_items(self, items: Iterable[T_co]) -> Iterator[T_co]:
         owners = self._plan.owners()
         for item in items:
             owner = next(owners, None)

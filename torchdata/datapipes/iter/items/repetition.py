@@ -30,7 +30,7 @@ class Repeater(Stage[T_co]):
         if self.times < 2:
             raise ValueError(f"The number of repetition must be > 1, but Repeater's `times` is {times}.")
 
-    def _process(self, items: Iterable[T_co]) -> Iterator[T_co]:
+    def process_items(self, items: Iterable[T_co]) -> Iterator[T_co]:
         for item in items:
             yield from itertools.repeat(item, self.times)
 

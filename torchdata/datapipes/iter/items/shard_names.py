@@ -45,7 +45,7 @@ class ShardExpander(Stage[str]):
     def __init__(self, source_datapipe: IterDataPipe[str]) -> None:
         self.source_datapipe = source_datapipe
 
-    def _process(self, items: Iterable[str]) -> Iterator[str]:
+    def process_items(self, items: Iterable[str]) -> Iterator[str]:
         for item in items:
             pattern = os.fspath(item)
             for match in _RANGE.finditer(pattern):

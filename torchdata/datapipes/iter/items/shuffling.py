@@ -14,7 +14,7 @@ _Self = TypeVar("_Self", bound="Shuffling")
 class Shuffling(Stage[T_co]):
     """A stage that is seeded and switched off as torch's `Shuffler` is, so that either loader can drive it."""
 
-    _input = "datapipe"
+    input_name = "datapipe"
 
     def __init__(self, datapipe: IterDataPipe) -> None:
         self.datapipe = datapipe

@@ -54,7 +54,7 @@ class MapOrSkip(Stage[T_co]):
         self.output_col = output_column("MapOrSkip", input_col, output_col)
         self.max_consecutive_failures = at_least(1, "MapOrSkip", "max_consecutive_failures", max_consecutive_failures)
 
-    def _process(self, items: Iterable[Any]) -> Iterator[T_co]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[T_co]:
         apply = mapping(self.fn, self.input_col, self.output_col)
         seen = in_a_row = 0
         failure = ""

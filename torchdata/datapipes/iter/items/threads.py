@@ -25,7 +25,7 @@ class ThreadPoolMapper(SameLength[T_co]):
     pass cancels the calls that have not begun and waits for those that have.
     """
 
-    _input = "datapipe"
+    input_name = "datapipe"
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class ThreadPoolMapper(SameLength[T_co]):
             failure.set_exception(error)
             yield failure
 
-    def _process(self, items: Iterable[Any]) -> Iterator[T_co]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[T_co]:
         pool = futures.ThreadPoolExecutor(self.max_workers, **self.threadpool_kwargs)
         pending: deque[futures.Future[T_co]] = deque()
         # A pass may be dropped as Python exits, when the threads have ended and modules' globals may be gone.

@@ -37,7 +37,7 @@ class _CSVStage(LineStage):
     def _records(self, path: str, rows: Iterator[list[Any]]) -> Iterator[Any]:
         raise NotImplementedError
 
-    def _process(self, items: Iterable[Any]) -> Iterator[Any]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[Any]:
         for path, stream in open_streams(self, items, or_lines=True):
             with self._lines(path, stream, "") as lines:
                 rows = read_rows(path, lines, self._format(), self.skip_lines)

@@ -40,7 +40,7 @@ class DataFrameMaker(Stage[Any]):
     A key that a dict lacks is null. `device` must be the CPU.
     """
 
-    _input = "source_dp"
+    input_name = "source_dp"
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class DataFrameMaker(Stage[Any]):
         self.columns = columns
         self.device = device
 
-    def _process(self, items: Iterable[Any]) -> Iterator[Any]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[Any]:
         dtype = self.dtype_generator() if self.dtype is None and self.dtype_generator is not None else self.dtype
         names, fields = chosen_columns("DataFrameMaker", dtype, self.columns)
         rows = (_as_dict(row, names, index) for index, row in enumerate(items))

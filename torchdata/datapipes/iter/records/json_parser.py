@@ -52,6 +52,6 @@ class JsonParser(SameLength[tuple[str, Any]]):
             except RecursionError:
                 raise RecursionError(f"{shown(path)} is nested more deeply than `json` can parse") from None
 
-    def _process(self, items: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[tuple[str, Any]]:
         for path, stream in open_streams(self, items):
             yield path, self._parse(path, stream)

@@ -38,7 +38,7 @@ class LineReader(LineStage):
         super().__init__(source_datapipe, skip_lines, decode, encoding, errors, return_path)
         self.strip_newline = strip_newline
 
-    def _process(self, items: Iterable[Any]) -> Iterator[Any]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[Any]:
         strip_newline, return_path = self.strip_newline, self.return_path
         for path, stream in open_streams(self, items, or_lines=True):
             with self._lines(path, stream, "\n") as lines:
@@ -69,7 +69,7 @@ class ParagraphAggregator(Stage[tuple[str, Any]]):
         self.source_datapipe = source_datapipe
         self.joiner = joiner
 
-    def _process(self, items: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[tuple[str, Any]]:
         current: Any = None
         lines: list[Any] = []
         for item in items:

@@ -27,7 +27,7 @@ class ParquetDataFrameLoader(Stage[Any]):
     column that the file lacks is an error. `use_threads` reads columns in parallel. `device` must be the CPU.
     """
 
-    _input = "source_dp"
+    input_name = "source_dp"
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class ParquetDataFrameLoader(Stage[Any]):
                     table = table_of(zip(table.column_names, table.columns, strict=True), fields, shown(path))
                 yield table
 
-    def _process(self, items: Iterable[Any]) -> Iterator[Any]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[Any]:
         for item in items:
             if isinstance(item, (str, os.PathLike)):
                 yield from self._row_groups(item, item)

@@ -70,7 +70,7 @@ class _RoutedDecoder(SameLength[tuple[str, Any]]):
     The default handlers are `basichandlers` and `imagehandler("torch")`.
     """
 
-    _input = "datapipe"
+    input_name = "datapipe"
 
     def __init__(
         self,
@@ -86,7 +86,7 @@ class _RoutedDecoder(SameLength[tuple[str, Any]]):
         """Add handlers, which are tried before the present ones."""
         self.decoder.add_handler(*handler)
 
-    def _process(self, items: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[tuple[str, Any]]:
         for item in items:
             if not is_pair(item):
                 raise TypeError(f"RoutedDecoder takes (path, stream or bytes) pairs, but got {type_names(item)}.")

@@ -77,7 +77,7 @@ class TFRecordLoader(Stage[TFRecordExample]):
     unless `verify` is false. A damaged record, or one that does not fit `spec`, is a RuntimeError.
     """
 
-    _input = "datapipe"
+    input_name = "datapipe"
 
     def __init__(
         self,
@@ -110,7 +110,7 @@ class TFRecordLoader(Stage[TFRecordExample]):
             offset += _FRAME_BYTES + len(record)
             yield example
 
-    def _process(self, items: Iterable[Any]) -> Iterator[TFRecordExample]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[TFRecordExample]:
         for path, stream in open_streams(self, items, binary=True):
             # A bare stream is its owner's, who may rewind it for another pass.
             with closing(stream) if isinstance(stream, StreamWrapper) else nullcontext():

@@ -50,7 +50,7 @@ class AISFileLister(_AISStage[str]):
     "oci". `length` is only what `len` answers.
     """
 
-    def _process(self, items: Iterable[Any]) -> Iterator[str]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[str]:
         for root in items:
             provider, name, prefix = split_object_url(root, _PROVIDERS, self, needs_key=False)
             position: dict[str, str] = {}
@@ -76,7 +76,7 @@ class AISFileLoader(_AISStage[tuple[str, StreamWrapper]], SameLength[tuple[str, 
     The stream cannot seek. A dropped download is resumed.
     """
 
-    def _process(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
         for url in items:
             provider, bucket, key = split_object_url(url, _PROVIDERS, self, needs_key=True)
             with Redaction(self._url):

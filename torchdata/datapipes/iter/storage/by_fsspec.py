@@ -41,7 +41,7 @@ class FSSpecFileLister(Stage[str]):
     `masks` are glob patterns for the path or the file name. A folder's subfolders are listed, but not entered.
     """
 
-    _input = "datapipe"
+    input_name = "datapipe"
     _unlisted = _OPTIONS
 
     def __init__(self, root: Any, masks: Masks = "", **kwargs: Any) -> None:
@@ -49,7 +49,7 @@ class FSSpecFileLister(Stage[str]):
         self.masks = masks
         self.kwargs_for_connection = kwargs
 
-    def _process(self, items: Iterable[Any]) -> Iterator[str]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[str]:
         for root in map(os.fspath, items):
             with Redaction(root, self.kwargs_for_connection):
                 fs, path = _locate(root, self.kwargs_for_connection)
@@ -99,7 +99,7 @@ class FSSpecFileOpener(SameLength[tuple[str, StreamWrapper]]):
         self.kwargs_for_open = kwargs_for_open or {}
         self.kwargs_for_connection = kwargs
 
-    def _process(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
         for url in items:
             redaction = Redaction(url, self.kwargs_for_connection, self.kwargs_for_open)
             with redaction:
@@ -138,7 +138,7 @@ class FSSpecSaver(SameLength[str]):
         self.kwargs_for_open = kwargs_for_open or {}
         self.kwargs_for_connection = kwargs
 
-    def _process(self, items: Iterable[Any]) -> Iterator[str]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[str]:
         for item in items:
             url, data = destination(item, self.filepath_fn, self)
             with Redaction(url, self.kwargs_for_connection, self.kwargs_for_open):

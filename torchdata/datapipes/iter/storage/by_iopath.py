@@ -71,14 +71,14 @@ class IoPathFileLister(_IoPathStage[str]):
     `handler` is added to it.
     """
 
-    _input = "datapipe"
+    input_name = "datapipe"
 
     def __init__(self, root: Any, masks: Masks = "", *, pathmgr: Any = None, handler: Any = None) -> None:
         super().__init__(pathmgr, handler)
         self.datapipe = roots_pipe(root)
         self.masks = masks
 
-    def _process(self, items: Iterable[Any]) -> Iterator[str]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[str]:
         for root in map(os.fspath, items):
             with Redaction(root):
                 names = None if self.pathmgr.isfile(root) else sorted(self.pathmgr.ls(root))
@@ -104,7 +104,7 @@ class IoPathFileOpener(_IoPathStage[tuple[str, StreamWrapper]], SameLength[tuple
         self.source_datapipe = source_datapipe
         self.mode = mode
 
-    def _process(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
         for path in items:
             yield path, opened(partial(self.pathmgr.open, os.fspath(path)), self.mode, Redaction(path))
 
@@ -134,7 +134,7 @@ class IoPathSaver(_IoPathStage[str], SameLength[str]):
         self.mode = mode if mode.startswith(("a", "x")) else write_mode(mode)
         self.filepath_fn = filepath_fn
 
-    def _process(self, items: Iterable[Any]) -> Iterator[str]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[str]:
         for item in items:
             path, data = destination(item, self.filepath_fn, self)
             with Redaction(path):

@@ -40,7 +40,7 @@ class HashChecker(SameLength[tuple[str, Any]]):
         self.hash_type = checked_hash_type(hash_type)
         self.rewind = rewind
 
-    def _process(self, items: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[tuple[str, Any]]:
         digests = Digests(self.hash_dict, self.hash_type)
         for name, data in items:
             if not hasattr(data, "read"):

@@ -45,7 +45,7 @@ class _UrlReader(SameLength[tuple[str, StreamWrapper]]):
             return open_drive_file(client, url)
         return item, client.body(url, client.get(url))
 
-    def _process(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
         with closing(HttpClient(self.timeout, self.query_params)) as client:
             for url in items:
                 try:

@@ -86,7 +86,7 @@ class S3FileLister(_S3Stage[str]):
         self.length = length
         self.masks = masks
 
-    def _process(self, items: Iterable[Any]) -> Iterator[str]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[str]:
         for root in items:
             _, bucket, prefix = split_object_url(root, ("s3",), self, needs_key=False)
             with _S3Errors(root):
@@ -122,7 +122,7 @@ class S3FileLoader(_S3Stage[tuple[str, StreamWrapper]], SameLength[tuple[str, St
         self.buffer_size = buffer_size
         self.multi_part_download = multi_part_download
 
-    def _process(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
         for url in items:
             _, bucket, key = split_object_url(url, ("s3",), self, needs_key=True)
             with _S3Errors(url):

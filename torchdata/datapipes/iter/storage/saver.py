@@ -27,7 +27,7 @@ class Saver(SameLength[str]):
         self.mode = write_mode(mode)
         self.fn = filepath_fn
 
-    def _process(self, items: Iterable[Any]) -> Iterator[str]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[str]:
         for item in items:
             path, data = destination(item, self.fn, self)
             with replacing(path) as draft, open(draft, self.mode) as file:

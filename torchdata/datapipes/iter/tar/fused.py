@@ -8,9 +8,9 @@ from torchdata.datapipes.iter.tar.samples import WebDataset, is_whole, warn_of_d
 
 
 def tar_samples(loader: TarArchiveLoader, grouper: WebDataset, items: Iterable[Any]) -> Iterator[dict[str, Any]]:
-    """Equal to `grouper._process(loader._process(items))` in items, order, warnings and errors."""
+    """Equal to `grouper.process_items(loader.process_items(items))` in items, order, warnings and errors."""
     if type(loader) is not TarArchiveLoader or type(grouper) is not WebDataset:
-        yield from grouper._process(loader._process(items))
+        yield from grouper.process_items(loader.process_items(items))
         return
     sample: dict[str, Any] = {}
     sample_key = sample_visit = warned_folder = None

@@ -48,7 +48,7 @@ class TarArchiveLoader(Stage[tuple[str, StreamWrapper]]):
     warning, and reading goes on with the next archive.
     """
 
-    _input = "datapipe"
+    input_name = "datapipe"
     _run_state = ("_index", "_skipped")
     _index: Index | None = None
     # The archives given up on, over all passes.
@@ -108,7 +108,7 @@ class TarArchiveLoader(Stage[tuple[str, StreamWrapper]]):
             message += f" The last sample before the damage, {last!r}, may lack members."
         warnings.warn(message, stacklevel=1)
 
-    def _process(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
         for _, visit, batch in self._batches(items):
             if visit is None:
                 yield from ((member.name, member) for member in batch.members)

@@ -45,7 +45,7 @@ class WebDataset(Stage[dict[str, Any]]):
     def __init__(self, source_datapipe: Iterable[tuple[str, Any]]) -> None:
         self.source_datapipe = source_datapipe
 
-    def _process(self, items: Iterable[Any]) -> Iterator[dict[str, Any]]:
+    def process_items(self, items: Iterable[Any]) -> Iterator[dict[str, Any]]:
         sample: dict[str, Any] = {}
         sample_key = sample_visit = warned_folder = None
         for item in items:

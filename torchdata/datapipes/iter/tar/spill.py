@@ -78,7 +78,7 @@ class LazyContent:
         self._archive: Archive | None = archive
         self._offset, self._size, self._name, self._spill = offset, size, name, spill
         self._pages: list[int] = []
-        self._process = os.getpid()
+        self._pid = os.getpid()
         self._lock = threading.Lock()
         weakref.finalize(self, spill.release, self._pages, _forks)
 
@@ -89,7 +89,7 @@ class LazyContent:
         archive = self._archive
         if archive is None or end <= len(self._pages) * PAGE_BYTES:
             return
-        if os.getpid() != self._process:
+        if os.getpid() != self._pid:
             reason = f"the rest of {self._name!r} is in a stream of the parent process. Read it before forking."
             raise unreadable(archive.path, self._offset, reason)
         with self._lock:
