@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from torchdata.datapipes._io.redaction import shown_key
 from torchdata.datapipes._torch import describe_arguments
 
 # Where built-in and common exceptions keep the text that `str` shows, if not in `args`.
@@ -66,7 +67,7 @@ def name_sample(error: Exception) -> None:
         # Both torch's stages and `chain` call the item at hand `data`.
         item = frame.f_locals.get("data")
         samples = item if isinstance(item, list) else [item]
-        keys = [sample["__key__"] for sample in samples if isinstance(sample, dict) and "__key__" in sample]
+        keys = [shown_key(sample["__key__"]) for sample in samples if isinstance(sample, dict) and "__key__" in sample]
         if keys:
             what = f"the sample {keys[0]}" if len(keys) == 1 else f"the {len(keys)} samples from {keys[0]} on"
             if not _shows(error, what):

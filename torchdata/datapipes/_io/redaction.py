@@ -26,7 +26,23 @@ def public_name(name: object) -> str:
 
 def shown(path: object) -> str:
     """`path` for a message, without credentials. In a member's path, a URL's "://" has been normalized to ":/"."""
-    return public_name(re.sub(r"^(\w[\w+.-]+):/(?!/)", r"\1://", str(path)))
+    return public_name(_with_both_slashes(str(path)))
+
+
+def shown_key(key: Any) -> Any:
+    """A sample's `__key__` or a member's path for a message: its shard's URL loses its credentials and query."""
+    if not isinstance(key, str) or not re.match(r"\w[\w+.:-]+:/", key):
+        return key
+    if "://" in key.partition("?")[0]:
+        return public_name(key)
+    # A query may hold slashes, so only the last part is known to come from the member's name.
+    shard, _, name = key.rpartition("/")
+    safe = shown(shard)
+    return key if safe == _with_both_slashes(shard) else f"{safe}/{name}"
+
+
+def _with_both_slashes(path: str) -> str:
+    return re.sub(r"^(\w[\w+.:-]+):/(?!/)", r"\1://", path)
 
 
 class Redaction:

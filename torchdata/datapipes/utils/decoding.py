@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy
 
+from torchdata.datapipes._io.redaction import shown_key
 from torchdata.datapipes._optional import require
 
 Handler = Callable[[bytes], Any]
@@ -72,7 +73,8 @@ def decode_sample(sample: Mapping[str, Any], handlers: Mapping[str, Handler | No
                 raise
             except Exception as error:
                 raise ValueError(
-                    f"Cannot decode {name!r} of sample {sample.get('__key__')!r}: {type(error).__name__}: {error}"
+                    f"Cannot decode {name!r} of sample {shown_key(sample.get('__key__'))!r}: "
+                    f"{type(error).__name__}: {error}"
                 ) from error
     finally:
         for stream in streams:

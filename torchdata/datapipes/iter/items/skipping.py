@@ -7,6 +7,7 @@ from typing import Any
 from torch.utils.data import IterDataPipe, functional_datapipe
 
 from torchdata.datapipes._base import Stage, T_co
+from torchdata.datapipes._io.redaction import shown_key
 from torchdata.datapipes.iter.items.columns import check_function, mapping, output_column
 from torchdata.datapipes.utils.arguments import at_least
 from torchdata.datapipes.utils.streams import janitor
@@ -65,7 +66,7 @@ class MapOrSkip(Stage[T_co]):
                 result = apply(item)
             except Exception as error:
                 in_a_row += 1
-                which = f"item {seen - 1}" if key is None else f"sample {key!r}"
+                which = f"item {seen - 1}" if key is None else f"sample {shown_key(key)!r}"
                 failure = f"{which}: {type(error).__name__}: {error}"
                 self._skipped += 1
                 _logger.warning("map_or_skip skips %s", failure)
