@@ -1,8 +1,8 @@
 """The loader's fast path gives the items, order and errors of plain iteration."""
 
 import pickle
+from unittest import mock
 
-import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,6 +11,7 @@ from support.shards import checked_key, write_shards
 from torchdata.dataloader2 import DataLoader2
 from torchdata.dataloader2._run.passes import Pass
 from torchdata.datapipes.iter import IterableWrapper
+from torchdata.datapipes.iter.tar import loader as tar_loader
 
 
 def is_odd(item):
@@ -87,13 +88,17 @@ def test_generated_chains(count, names):
     assert outcome(lambda: fast(copy)) == outcome(pipe.__iter__)
 
 
-@pytest.mark.parametrize("profile_as", [None, 0])
-def test_fused_tar_stages(tmp_path, profile_as):
+def test_fused_tar_stages(tmp_path):
     pipe = IterableWrapper(write_shards(tmp_path, 3, 9)).open_files("rb").load_from_tar().webdataset()
     pipe = pipe.shuffle(buffer_size=5).map(checked_key)
     expected = outcome(pipe.__iter__)
     assert len(expected) == 27
-    assert outcome(lambda: fast(pipe, profile_as)) == expected
+    with mock.patch.object(tar_loader, "samples_of", wraps=tar_loader.samples_of) as fused_loop:
+        assert outcome(lambda: fast(pipe)) == expected
+        assert fused_loop.call_count == 3
+        # A profile times each stage, so it runs them apart.
+        assert outcome(lambda: fast(pipe, 0)) == expected
+        assert fused_loop.call_count == 3
 
 
 def test_torchs_profiler_still_sees_the_stages():

@@ -4,6 +4,7 @@ import io
 import os
 import tarfile
 import tracemalloc
+from itertools import chain
 from unittest import mock
 
 import pytest
@@ -13,10 +14,8 @@ from hypothesis import strategies as st
 from support.contract import plain
 from support.shards import payload, tar_bytes, write_tar
 from support.tars import COMPRESSORS, WAYS, contents, events, noise, opened, settle
-from torchdata.datapipes.iter import WebDataset
-from torchdata.datapipes.iter.tar import archive, index, runs
-from torchdata.datapipes.iter.tar.fused import tar_samples
-from torchdata.datapipes.iter.tar.scan import scan
+from torchdata.datapipes.iter.tar import headers, local, reader
+from torchdata.datapipes.iter.tar.headers import scan
 
 PARTS = st.sampled_from(
     ["a", "b", "a.jpg", "a.json", "b.x.y", "._a.jpg", "猫.txt", "a\\b.c", "l" * 70, "m" * 96 + ".txt"]
@@ -76,7 +75,7 @@ def written(folder, *datas):
 
 
 def one_at_a_time():
-    return mock.patch.multiple(archive, _UNPACK_AHEAD=0, buffered_run=lambda *_: None)
+    return mock.patch.multiple(reader, _UNPACK_AHEAD=0, buffered_listing=lambda *_: None)
 
 
 @given(data=archives(), way=st.sampled_from(WAYS))
@@ -92,9 +91,9 @@ def test_members_are_those_that_tarfile_finds(tmp_path, data, way):
 @given(data=maybe_damaged(), way=st.sampled_from(WAYS), ahead=st.sampled_from([700, 3000, 1 << 18]))
 def test_the_scan_changes_nothing_even_in_damaged_archives(tmp_path, data, way, ahead):
     files = opened(written(tmp_path, data), way)
-    with mock.patch.object(runs, "scan", lambda pread, offset, *_: offset), one_at_a_time():
+    with mock.patch.object(headers, "scan", lambda pread, offset, *_: offset), one_at_a_time():
         expected = events(files.load_from_tar().process_items(files), plain)
-    with mock.patch.object(archive, "_UNPACK_AHEAD", ahead):
+    with mock.patch.object(reader, "_UNPACK_AHEAD", ahead):
         assert events(files.load_from_tar().process_items(files), plain) == expected
 
 
@@ -110,7 +109,7 @@ def test_unpacking_ahead_changes_nothing_even_in_damaged_streams(tmp_path, compr
 
 def test_small_members_of_a_compressed_archive_come_many_at_a_time(tmp_path):
     files = opened(written(tmp_path, tar_bytes([f"{number}.txt" for number in range(500)])), "gz")
-    sizes = [len(batch.members) for _, _, batch in files.load_from_tar()._batches(files)]
+    sizes = [len(batch.members) for _, batches in files.load_from_tar()._shards(files) for batch in batches]
     assert sum(sizes) == 500
     assert len(sizes) < 20
 
@@ -129,30 +128,30 @@ def test_the_index_changes_nothing(tmp_path, data, stop, budget):
     files = opened(written(tmp_path, data))
     expected = events(files.load_from_tar().process_items(files), plain)
     members = files.load_from_tar()
-    with mock.patch.multiple(index, RUN_MEMBERS=2, MAX_BYTES=budget):
+    with mock.patch.multiple(local, LISTING_MEMBERS=2, MAX_INDEX_BYTES=budget):
         events(members.header(stop), plain)
         assert events(members.process_items(files), plain) == expected
         assert events(members.process_items(files), plain) == expected
 
 
 @pytest.fixture
-def read_run():
-    with mock.patch.object(index, "read_run", wraps=index.read_run) as spy:
+def read_listing():
+    with mock.patch.object(local, "read_listing", wraps=local.read_listing) as spy:
         yield spy
 
 
-def test_headers_are_read_only_when_needed_and_only_once(tmp_path, read_run):
+def test_headers_are_read_only_when_needed_and_only_once(tmp_path, read_listing):
     members = opened(written(tmp_path, tar_bytes([f"{number}.txt" for number in range(640)]))).load_from_tar()
     for _ in range(2):
         assert sum(1 for _ in members.header(5)) == 5
-        assert read_run.call_count == 1
+        assert read_listing.call_count == 1
     for _ in range(2):
         assert len(list(members)) == 640
-        assert read_run.call_count == 11
+        assert read_listing.call_count == 11
 
 
 @pytest.mark.parametrize("settled", [True, False], ids=["time restored", "coarse clock"])
-def test_a_rewritten_shard_is_listed_again(tmp_path, settled, read_run):
+def test_a_rewritten_shard_is_listed_again(tmp_path, settled, read_listing):
     members = opened([tmp_path / "s.tar"]).load_from_tar()
     for name in ("old.txt", "new.txt"):
         path = write_tar(tmp_path / "s.tar", [name])
@@ -161,13 +160,13 @@ def test_a_rewritten_shard_is_listed_again(tmp_path, settled, read_run):
             first = os.stat(path).st_ctime_ns
             while os.stat(path).st_ctime_ns == first:
                 settle(path)
-        read_run.reset_mock()
+        read_listing.reset_mock()
         assert contents(members) == contents(members) == [(name, payload(name))]
-        assert read_run.call_count == (2 if settled else 4)
+        assert read_listing.call_count == (2 if settled else 4)
 
 
 def test_the_index_keeps_within_its_bound(tmp_path, monkeypatch):
-    monkeypatch.setattr(index, "MAX_BYTES", 40_000)
+    monkeypatch.setattr(local, "MAX_INDEX_BYTES", 40_000)
     data = tar_bytes([(f"{number:060}.txt", b"") for number in range(400)])
     members = opened(written(tmp_path, *[data] * 5)).load_from_tar()
     tracemalloc.start()
@@ -195,15 +194,28 @@ def test_the_fused_loop_changes_nothing(tmp_path, datas, order, way, on_error):
         return list(plain(sample).items())
 
     expected = events(apart.webdataset().process_items(apart.process_items(files)), read)
-    assert events(tar_samples(fused, fused.webdataset(), files), read) == expected
+    found = events(chain.from_iterable(fused._samples_by_shard(files)), read)
+    (expected_samples, expected_rest), (samples, rest) = (
+        ([value for kind, value in log if kind == "item"], {event for event in log if event[0] != "item"})
+        for log in (expected, found)
+    )
+    assert rest == expected_rest
+    assert samples[: len(expected_samples)] == expected_samples
+    # `webdataset` holds a shard's last sample until the next shard gives a member, which an error may prevent.
+    assert len(samples) - len(expected_samples) <= any(kind == "ReadError" for kind, _ in rest)
     assert fused._skipped == apart._skipped
 
 
-def test_the_fused_loop_respects_a_subclass(tmp_path):
-    class Keys(WebDataset):
-        def process_items(self, items):
-            return (sample["__key__"] for sample in super().process_items(items))
+@pytest.mark.filterwarnings("ignore:.*is skipped")
+@pytest.mark.parametrize("way", WAYS)
+def test_each_shard_has_one_iterator_even_in_passes_that_overlap(tmp_path, way):
+    sound = tar_bytes(["a.jpg", "a.json", "b.jpg"])
+    files = opened(written(tmp_path, sound, b"junk" * 200, tar_bytes([]), sound), way)
+    pipe = files.load_from_tar(on_error="warn")
+    passes = zip(pipe._members_by_shard(list(files)), pipe._samples_by_shard(list(files)), strict=True)
+    assert [(len(list(members)), len(list(samples))) for members, samples in passes] == [(3, 2), (0, 0), (0, 0), (3, 2)]
 
-    files = opened([path := write_tar(tmp_path / "s.tar", ["a.jpg"])])
-    members = files.load_from_tar()
-    assert list(tar_samples(members, Keys(members), files)) == [f"{path}/a"]
+
+def test_a_shards_iterator_outlives_the_iterator_that_gave_it(tmp_path):
+    files = opened(written(tmp_path, tar_bytes(["a.jpg", "b.jpg"])))
+    assert len(list(next(files.load_from_tar()._samples_by_shard(files)))) == 2

@@ -25,7 +25,7 @@ from support.resources import descriptors, no_leaks
 from support.shards import checked_key, payload, tar_bytes, write_shards, write_tar
 from support.tars import WAYS, Download, contents, noise, opened, settle
 from torchdata.datapipes.iter import IterableWrapper
-from torchdata.datapipes.iter.tar import spill
+from torchdata.datapipes.iter.tar import streamed as streamed_module
 
 every_way = pytest.mark.parametrize("way", WAYS)
 LINES = b"one\ntwo\r\n\nthree"
@@ -36,7 +36,7 @@ MEBIBYTE = 1 << 20
 def members_of(request, tmp_path, monkeypatch):
     """Gives a member with each of these contents, kept by reference, in memory or on disk."""
     if "pages" in request.param:
-        monkeypatch.setattr(spill, "PAGE_BYTES", 5)
+        monkeypatch.setattr(streamed_module, "PAGE_BYTES", 5)
 
     def make(*datas):
         path = write_tar(tmp_path / "s.tar", [(f"{number}.bin", data) for number, data in enumerate(datas)])
@@ -268,7 +268,7 @@ def test_large_members_that_are_held_share_one_file_and_take_no_memory():
 
 
 def test_the_spill_file_grows_only_to_what_is_held(monkeypatch):
-    monkeypatch.setattr(spill, "PAGE_BYTES", 100)
+    monkeypatch.setattr(streamed_module, "PAGE_BYTES", 100)
     before, window = descriptors(), []
     for item in streamed([f"{number}.bin" for number in range(50)])[1]:
         window.append(item)
@@ -289,7 +289,7 @@ def test_closed_members_are_not_spilled(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_process_keeps_spilled_members_and_leaves_the_stream_alone(monkeypatch):
-    monkeypatch.setattr(spill, "PAGE_BYTES", 100)
+    monkeypatch.setattr(streamed_module, "PAGE_BYTES", 100)
     _, members = streamed(["a.bin", "b.bin", "c.bin"])
     (_, spilled), (_, current) = next(members), next(members)
 

@@ -41,6 +41,11 @@ def test_samples_of_two_shards_are_never_merged(stem, second):
     assert [sample[1:] for sample in samples] == [(".jpg",), (".json",)]
 
 
+def test_samples_are_not_merged_across_an_empty_shard_or_with_a_shard_inside():
+    assert len(grouped(("s", ["a.jpg"]), ("empty", ["README"]), ("s", ["a.json"]))) == 2
+    assert len(grouped(("s", ["t/a.jpg"]), ("s/t", ["a.json"]))) == 2
+
+
 @pytest.mark.parametrize("way", WAYS)
 def test_a_shard_listed_twice_gives_its_samples_twice(tmp_path, way):
     path = write_tar(tmp_path / "s.tar", ["a.jpg", "a.json"])

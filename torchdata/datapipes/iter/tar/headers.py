@@ -1,11 +1,18 @@
-"""Reads any header with `tarfile`, within limits, and reports the damage that `tarfile` passes over."""
+"""Lists the members of an uncompressed tar, a few at a time.
 
+`scan` takes the common headers quickly. Every other header goes to `tarfile`, within limits, and with checks for the
+damage that `tarfile` passes over.
+"""
+
+import posixpath
 import re
+import struct
 import tarfile
-from tarfile import BLOCKSIZE
-from typing import Any, NamedTuple
-
-from torchdata.datapipes.iter.tar.source import Archive, cut_short, read_whole, unreadable
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from tarfile import BLOCKSIZE, ENCODING
+from typing import Any, NamedTuple, Protocol
+from zlib import adler32
 
 MAX_HEADER_BYTES = 1 << 20
 MAX_HEADERS = 32
@@ -17,6 +24,64 @@ _PAX_RECORD = re.compile(rb"(\d{1,20}) [^=]+=")
 _DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 # The keywords of a global PAX header that change how later members are found or named.
 _LASTING_KEYWORDS = ("path", "size", "hdrcharset")
+
+
+class Archive(Protocol):
+    """The bytes of an uncompressed tar."""
+
+    # As the user knows it.
+    path: str
+    # `sys.maxsize` until it is known.
+    size: int
+
+    def pread(self, size: int, offset: int) -> bytes:
+        """Fewer bytes than asked for mean that the next read gives none, or raises the reason."""
+
+
+def unreadable(path: str, offset: int, reason: object) -> tarfile.ReadError:
+    return tarfile.ReadError(f"Cannot read the tar archive {path} at offset {offset}: {reason}")
+
+
+def cut_short(archive: Archive, offset: int, inside: str) -> tarfile.ReadError:
+    reason = f"it ends after {archive.size} bytes, inside {inside}. Download or write it again."
+    return unreadable(archive.path, offset, reason)
+
+
+def in_member(error: tarfile.ReadError, name: str) -> tarfile.ReadError:
+    """Note on `error` that it lies in this member's data, which shows whether the sample before it is whole."""
+    error.member_name = name  # type: ignore[attr-defined]
+    return error
+
+
+def read_whole(archive: Archive, size: int, offset: int, inside: str) -> bytes:
+    """Exactly `size` bytes, which are what `inside` says."""
+    data = archive.pread(size, offset)
+    while len(data) < size:
+        more = archive.pread(size - len(data), offset + len(data))
+        if not more:
+            raise cut_short(archive, offset, inside)
+        data += more
+    return data
+
+
+def key_length(path: str) -> int:
+    """Where the extension starts: at the first dot of the file's name. Hidden files have none."""
+    start = max(path.rfind("/"), path.rfind("\\")) + 1
+    dot = path.find(".", start)
+    return dot if dot > start else len(path)
+
+
+def split_names(names: list[str]) -> tuple[list[str], list[str]]:
+    """The stems and the extensions of members' names. As in `tar -x`, no name leads out of the archive."""
+    stems, extensions = [], []
+    for name in names:
+        cut = name.find(".")
+        if cut <= 0 or "/" in name or "\\" in name:
+            name = posixpath.normpath("/" + name).lstrip("/")
+            cut = key_length(name)
+        stems.append(name[:cut])
+        extensions.append(name[cut:])
+    return stems, extensions
 
 
 class Header(NamedTuple):
@@ -144,3 +209,151 @@ def check_end(archive: Archive, offset: int) -> str | None:
         f"has data at offset {stray}, after its end marker at offset {offset}, and that data was not read. "
         "Either it is damaged, or archives were joined with `cat`: join them with `tar --concatenate`."
     )
+
+
+# Name, size, the byte that ends the size, checksum, type, and the first byte of the ustar prefix.
+_fields = struct.Struct("100s24x11sB12x8sB188xB166x").unpack_from
+_REGULAR, _PAX = b"0x"
+# PAX records that hold only times, each with its right length.
+_TIME = b"|".join(rb"%d [acm]time=[0-9.]{%d}\n" % (length, length - 10) for length in range(31, 10, -1))
+# A single record is by far the commonest, and matches faster outside the loop.
+_only_times = re.compile(b"%s|(?:%s)+" % (_TIME, _TIME)).fullmatch
+
+
+@lru_cache(maxsize=4096)
+def _expected_adler(field: bytes) -> int:
+    """The low half of Adler-32, which is one plus the sum of the bytes, for a sound header with this checksum field."""
+    if not re.fullmatch(rb"[0-7]{6}\0 |[0-7]{7}\0", field):
+        return -1
+    # The checksum counts its own field as eight spaces.
+    total = 1 + int(field.rstrip(b"\0 "), 8) - 8 * ord(" ") + sum(field)
+    return total if total < 65521 else -1
+
+
+def scan(
+    pread: Callable[[int, int], bytes],
+    offset: int,
+    limit: int,
+    count: int,
+    names: list[str],
+    offsets: list[int],
+    sizes: list[int],
+) -> int:
+    """Append up to `count` members whose data ends by `limit`. Returns the offset of the first header not taken."""
+    # 1536 bytes hold a PAX header, its records and the member's own header. More may spare the next member its read.
+    read_size = 4096 if count > 1 else 1536
+    blocks, blocks_offset = b"", offset
+    pax_header, pax_size = None, 0
+    try:
+        for _ in range(count):
+            at = offset - blocks_offset
+            if at + 1536 > len(blocks):
+                blocks, blocks_offset, at = pread(read_size, offset), offset, 0
+            header = blocks[at : at + 512]
+            at += 512
+            if header[156] == _PAX:
+                # Writers tend to repeat one PAX header.
+                if header != pax_header:
+                    _, digits, stop, checksum, _, _ = _fields(header)
+                    pax_header, pax_size = header, int(digits, 8)
+                    if adler32(header) & 0xFFFF != _expected_adler(checksum) or stop & ~32 or not 0 < pax_size < 512:
+                        break
+                if not _only_times(blocks, at, at + pax_size) or blocks[at + pax_size]:
+                    break
+                header = blocks[at + 512 : at + 1024]
+                at += 1024
+            name, digits, stop, checksum, kind, has_prefix = _fields(header)
+            start, size = blocks_offset + at, int(digits, 8)
+            # A size ends with a NUL or a space.
+            if kind != _REGULAR or stop & ~32 or adler32(header) & 0xFFFF != _expected_adler(checksum):
+                break
+            if size < 0 or start + size > limit:
+                break
+            name = name.partition(b"\0")[0]
+            if has_prefix:
+                name = header[345:500].partition(b"\0")[0] + b"/" + name
+            names.append(name.decode(ENCODING, "surrogateescape"))
+            offsets.append(start)
+            sizes.append(size)
+            offset = start + (size + 511 & -512)
+    except (ValueError, IndexError, struct.error, OSError):
+        # The plain path meets the same trouble, and explains it.
+        pass
+    return offset
+
+
+class Listing(NamedTuple):
+    """Regular files that follow each other; or one sparse file, one link, or the end of the archive."""
+
+    # The offset of the next header, or None at the end.
+    end: int | None
+    # What global PAX headers have set by then.
+    defaults: dict[str, str]
+    stems: Sequence[str] = ()
+    extensions: Sequence[str] = ()
+    # Where each member's data is stored, and how much of it.
+    offsets: Sequence[int] = ()
+    sizes: Sequence[int] = ()
+    # A sparse file's full size and extents.
+    sparse: tuple[int, list[tuple[int, int]]] | None = None
+    # Completes the sentence "The tar archive PATH ...".
+    warning: str | None = None
+    # Each member's data, in place of `offsets`, if it has been read already.
+    contents: Sequence[bytes] = ()
+
+
+def listing_of(archive: Archive, header: Header) -> Listing:
+    """The listing of one member of any type."""
+    info, end, defaults = header
+    if info.islnk() or info.issym():
+        warning = (
+            f"holds links, which are skipped. The first is {info.name!r}, a link to {info.linkname!r}. "
+            "To store their contents, make the archive with `tar --dereference --hard-dereference`."
+        )
+        return Listing(end, defaults, warning=warning)
+    if not info.isreg():
+        return Listing(end, defaults)
+    extents = extents_of(info)
+    stored = info.size if extents is None else sum(length for _, length in extents)
+    if info.offset_data + stored > archive.size:
+        raise in_member(cut_short(archive, info.offset_data, f"the member {info.name!r}"), info.name)
+    sparse = None if extents is None else (info.size, extents)
+    return Listing(end, defaults, *split_names([info.name]), [info.offset_data], [stored], sparse)
+
+
+def read_listing(
+    archive: Archive, pread: Callable[[int, int], bytes], offset: int, defaults: dict[str, str], count: int
+) -> Listing:
+    """The listing of at most `count` members at `offset`. `pread` is the quickest way to read the archive.
+
+    With a count above 1 a header may be read twice, so that members come before the damage that follows them.
+    """
+    names: list[str] = []
+    offsets: list[int] = []
+    sizes: list[int] = []
+    while len(names) < count:
+        if not defaults:
+            offset = scan(pread, offset, archive.size, count - len(names), names, offsets, sizes)
+            if len(names) == count:
+                break
+        try:
+            if is_end(archive, offset):
+                if names:
+                    break
+                return Listing(None, defaults, warning=check_end(archive, offset))
+            header = read_header(archive, offset, defaults)
+            single = listing_of(archive, header)
+        except tarfile.ReadError:
+            if names:
+                break
+            raise
+        if single.sparse or single.warning:
+            if names:
+                break
+            return single
+        if single.stems:
+            names.append(header.info.name)
+            offsets += single.offsets
+            sizes += single.sizes
+        offset, defaults = header.end, header.defaults
+    return Listing(offset, defaults, *split_names(names), offsets, sizes)

@@ -2,9 +2,7 @@
 
 import os
 import re
-import tarfile
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from typing import Any, Literal
 
@@ -13,10 +11,9 @@ from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from torchdata.datapipes._base import Stage
 from torchdata.datapipes._io.pairs import type_names
-from torchdata.datapipes.iter.tar.archive import ArchiveReader, Batch
-from torchdata.datapipes.iter.tar.compression import COMPRESSIONS
-from torchdata.datapipes.iter.tar.index import Index
-from torchdata.datapipes.iter.tar.names import Visit, folder_of, split_names, traced
+from torchdata.datapipes.iter.tar.local import Index
+from torchdata.datapipes.iter.tar.reader import COMPRESSIONS, ArchiveReader, Batch, ShardInfo
+from torchdata.datapipes.iter.tar.samples import member_path, samples_of
 from torchdata.datapipes.utils.lengths import declared_length
 
 
@@ -70,50 +67,53 @@ class TarArchiveLoader(Stage[tuple[str, StreamWrapper]]):
         self.length = length
         self.on_error = on_error
 
-    def _batches(self, items: Iterable[Any]) -> Iterator[tuple[str, Visit | None, Batch]]:
-        """Each batch of members, with their folder, and with a `Visit` where their paths do not tell enough."""
+    def _count_skip(self) -> None:
+        self._skipped += 1
+
+    def _shards(self, items: Iterable[Any]) -> Iterator[tuple[ShardInfo, Generator[Batch, None, None]]]:
         self._index = self._index or Index()
-        tolerant = self.on_error == "warn"
-        reader = ArchiveReader(self._index, _compression_in(self.mode), eager=tolerant)
-        previous = None
+        on_skip = self._count_skip if self.on_error == "warn" else None
+        reader = ArchiveReader(self._index, _compression_in(self.mode), on_skip)
         for item in items:
             if not (isinstance(item, (tuple, list)) and len(item) == 2 and isinstance(item[0], (str, os.PathLike))):
                 raise TypeError(
                     f"load_from_tar takes (path, binary stream) tuples, but got {type_names(item)}. "
                     "Open files with open_files(mode='b')."
                 )
-            path = os.fspath(item[0])
-            folder, last_stem = folder_of(path), None
-            visit = Visit() if tolerant or folder == previous else None
-            previous = folder
-            with closing(reader.batches(path, item[1])) as batches:
-                try:
-                    for batch in batches:
-                        if tolerant:
-                            stems = [stem for stem, ext in zip(batch.stems, batch.extensions, strict=True) if ext]
-                            last_stem = stems[-1] if stems else last_stem
-                        yield folder, visit, batch
-                except tarfile.ReadError as error:
-                    if not tolerant:
-                        raise
-                    self._skip(error, visit, folder, last_stem)
+            shard = ShardInfo(os.fspath(item[0]))
+            yield shard, reader.batches(shard, item[1])
 
-    def _skip(self, error: Exception, visit: Any, folder: str, last: str | None) -> None:
-        self._skipped += 1
-        message = f"{error} The rest of it is skipped."
-        (stem,), (extension,) = split_names([getattr(error, "member_name", "")])
-        next_sample_began = extension and stem != last
-        if last and not next_sample_began:
-            visit.cut_key = (folder + last).replace("\\", "/")
-            message += f" The last sample before the damage, {last!r}, may lack members."
-        warnings.warn(message, stacklevel=1)
+    def _members_by_shard(self, items: Iterable[Any]) -> Iterator[Iterator[tuple[str, StreamWrapper]]]:
+        """One iterator of (path, member) pairs for each of `items`. Exhaust each before asking for the next."""
+        # The folder of the last member that can belong to a sample.
+        previous: str | None = None
+
+        def members(shard: ShardInfo, batches: Generator[Batch, None, None]) -> Iterator[tuple[str, StreamWrapper]]:
+            nonlocal previous
+            # Plain paths are cheaper, but do not tell `webdataset` of damage, or that an archive has begun again.
+            plain = self.on_error == "raise" and not (
+                previous is not None and (previous.startswith(shard.folder) or shard.folder.startswith(previous))
+            )
+            with closing(batches):
+                for batch in batches:
+                    if any(batch.extensions):
+                        previous = shard.folder
+                    if plain:
+                        yield from ((member.name, member) for member in batch.members)
+                    else:
+                        yield from ((member_path(member.name, shard), member) for member in batch.members)
+
+        for shard, batches in self._shards(items):
+            yield members(shard, batches)
+
+    def _samples_by_shard(self, items: Iterable[Any]) -> Iterator[Iterator[dict[str, Any]]]:
+        """The same for the samples that `webdataset` would make of the members."""
+        for shard, batches in self._shards(items):
+            yield samples_of(shard, batches)
 
     def process_items(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
-        for _, visit, batch in self._batches(items):
-            if visit is None:
-                yield from ((member.name, member) for member in batch.members)
-            else:
-                yield from ((traced(member.name, visit), member) for member in batch.members)
+        for members in self._members_by_shard(items):
+            yield from members
 
     def __len__(self) -> int:
         return declared_length(self, self.length)

@@ -1,12 +1,19 @@
 """The stream that `load_from_tar` yields for each member."""
 
 import io
+from bisect import bisect_right
 from collections.abc import Iterator
-from typing import Any
+from itertools import accumulate
+from typing import Any, Protocol
 
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from torchdata.datapipes.iter.tar.source import Source
+
+class Source(Protocol):
+    """Where a member's bytes are."""
+
+    def read_exactly(self, size: int, offset: int) -> bytes: ...
+
 
 # A source, and the size and offset of the member's bytes in it.
 Span = tuple[Source, int, int]
@@ -14,6 +21,42 @@ Span = tuple[Source, int, int]
 _MAX_BUFFER_BYTES = 1 << 16
 # What a closed member refers to.
 _NOTHING: Any = (None, 0, 0)
+
+
+class _TarBytes:
+    """A member in memory."""
+
+    __slots__ = ("_data",)
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _TarBytes, (self._data,)
+
+    def read_exactly(self, size: int, offset: int) -> bytes:
+        return self._data[offset : offset + size]
+
+
+class _TarSparseFile:
+    """The file whose `extents`, each a start and a length, are stored end to end from `offset` in `source`."""
+
+    def __init__(self, source: Source, offset: int, extents: list[tuple[int, int]]) -> None:
+        self._source = source
+        self._extents = extents
+        self._stored_at = list(accumulate((length for _, length in extents), initial=offset))
+
+    def read_exactly(self, size: int, offset: int) -> bytes:
+        data = bytearray(size)
+        # The first extent that ends after `offset`.
+        for number in range(bisect_right(self._extents, offset, key=sum), len(self._extents)):
+            start, length = self._extents[number]
+            low, high = max(start, offset), min(start + length, offset + size)
+            if low >= high:
+                break
+            part = self._source.read_exactly(high - low, self._stored_at[number] + low - start)
+            data[low - offset : high - offset] = part
+        return bytes(data)
 
 
 class _Window(io.RawIOBase):

@@ -1,7 +1,8 @@
-"""The `webdataset` pipe."""
+"""Groups members into samples: the `webdataset` pipe, and a quicker loop for the members of one archive."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from typing import Any
 
 from torch.utils.data import functional_datapipe
@@ -9,12 +10,28 @@ from torch.utils.data import functional_datapipe
 from torchdata.datapipes._base import Stage
 from torchdata.datapipes._io.pairs import type_names
 from torchdata.datapipes._io.redaction import shown
-from torchdata.datapipes.iter.tar.names import Visit, key_length
+from torchdata.datapipes.iter.tar.headers import key_length
+from torchdata.datapipes.iter.tar.reader import Batch, ShardInfo
 
 
-def is_whole(sample: dict[str, Any], visit: Visit | None) -> bool:
+class MemberPath(str):
+    """A member's path that also tells `webdataset` which archive it is from, whatever stages lie between the two."""
+
+    shard: ShardInfo
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
+def member_path(path: str, shard: ShardInfo) -> MemberPath:
+    result = MemberPath(path)
+    result.shard = shard
+    return result
+
+
+def is_whole(sample: dict[str, Any], shard: ShardInfo | None) -> bool:
     """False for no sample, and for one that damage may have cut, of which `load_from_tar` has warned."""
-    return bool(sample) and (visit is None or visit.cut_key != sample["__key__"])
+    return bool(sample) and (shard is None or shard.cut_key != sample["__key__"])
 
 
 def warn_of_duplicate(key: str, extension: str, warned_folder: str | None) -> str:
@@ -27,6 +44,28 @@ def warn_of_duplicate(key: str, extension: str, warned_folder: str | None) -> st
             stacklevel=1,
         )
     return folder
+
+
+def samples_of(shard: ShardInfo, batches: Generator[Batch, None, None]) -> Generator[dict[str, Any], None, None]:
+    """What `webdataset` makes of one archive's members, but quicker, since their names are already split."""
+    folder = shard.folder.replace("\\", "/")
+    sample: dict[str, Any] = {}
+    sample_stem = warned_folder = None
+    with closing(batches):
+        for batch in batches:
+            for stem, extension, member in zip(*batch, strict=True):
+                if not extension:
+                    continue
+                if stem == sample_stem or (stem := stem.replace("\\", "/")) == sample_stem:
+                    if extension not in sample:
+                        sample[extension] = member
+                        continue
+                    warned_folder = warn_of_duplicate(folder + stem, extension, warned_folder)
+                if sample:
+                    yield sample
+                sample, sample_stem = {"__key__": folder + stem, extension: member}, stem
+    if is_whole(sample, shard):
+        yield sample
 
 
 @functional_datapipe("webdataset")
@@ -47,7 +86,7 @@ class WebDataset(Stage[dict[str, Any]]):
 
     def process_items(self, items: Iterable[Any]) -> Iterator[dict[str, Any]]:
         sample: dict[str, Any] = {}
-        sample_key = sample_visit = warned_folder = None
+        sample_key = sample_shard = warned_folder = None
         for item in items:
             if not (isinstance(item, (tuple, list)) and len(item) == 2 and isinstance(item[0], str)):
                 raise TypeError(
@@ -56,16 +95,16 @@ class WebDataset(Stage[dict[str, Any]]):
                 )
             path, value = item
             cut = key_length(path)
-            key, extension, visit = path[:cut].replace("\\", "/"), path[cut:], getattr(path, "visit", None)
+            key, extension, shard = path[:cut].replace("\\", "/"), path[cut:], getattr(path, "shard", None)
             if not extension:
                 continue
-            same = key == sample_key and visit is sample_visit
+            same = key == sample_key and shard is sample_shard
             if not same or extension in sample:
                 if same:
                     warned_folder = warn_of_duplicate(key, extension, warned_folder)
-                if is_whole(sample, sample_visit):
+                if is_whole(sample, sample_shard):
                     yield sample
-                sample, sample_key, sample_visit = {"__key__": key}, key, visit
+                sample, sample_key, sample_shard = {"__key__": key}, key, shard
             sample[extension] = value
-        if is_whole(sample, sample_visit):
+        if is_whole(sample, sample_shard):
             yield sample

@@ -1,4 +1,4 @@
-"""A plain local tar, read by position through a bounded number of descriptors.
+"""A plain local tar, read by position through a bounded number of descriptors, and an index of its members.
 
 Nothing here takes a lock or uses a file position, so any thread and any forked process may read.
 """
@@ -6,15 +6,18 @@ Nothing here takes a lock or uses a file position, so any thread and any forked 
 import io
 import os
 import stat
+import sys
 import tarfile
+import time
 import weakref
+from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from torchdata.datapipes.iter.tar.source import read_whole, unreadable
+from torchdata.datapipes.iter.tar.headers import Listing, read_listing, read_whole, unreadable
 
 MAX_OPEN_SHARDS = 256
 
@@ -125,3 +128,95 @@ def local_shard(path: str, file: object) -> _TarShard | None:
     except tarfile.ReadError:
         return None
     return shard
+
+
+MAX_INDEX_BYTES = 64 << 20
+# A pass that stops early has read at most this many headers in vain.
+LISTING_MEMBERS = 64
+# File times are coarse: a shard written this recently could be written again and keep its time.
+SETTLE_SECONDS = 2
+# The tuples and dictionary entries around a listing, or around a shard's listings.
+_OVERHEAD_BYTES = 512
+
+# A listing with its names joined and its numbers in arrays.
+_Packed = tuple[Any, ...]
+
+
+def _pack(listing: Listing) -> tuple[_Packed, int]:
+    """The listing in a compact form, and the bytes that this takes."""
+    columns = (
+        "\0".join(listing.stems),
+        "\0".join(listing.extensions),
+        array("q", listing.offsets),
+        array("q", listing.sizes),
+    )
+    size = _OVERHEAD_BYTES + sum(map(sys.getsizeof, (*columns, listing.warning, *listing.defaults.values())))
+    return (listing.end, listing.defaults, *columns, listing.sparse, listing.warning), size + (
+        128 * len(listing.sparse[1]) if listing.sparse else 0
+    )
+
+
+def _unpack(packed: _Packed) -> Listing:
+    end, defaults, stems, extensions, offsets, *rest = packed
+    if not offsets:
+        return Listing(end, defaults, (), (), offsets, *rest)
+    return Listing(end, defaults, stems.split("\0"), extensions.split("\0"), offsets, *rest)
+
+
+class _ShardIndex:
+    """The listings of one version of one shard, by the offset of their first header."""
+
+    def __init__(self, version: object) -> None:
+        self.version = version
+        self.listings: dict[int, _Packed] = {}
+        self.size = 0
+
+
+class Index:
+    """Where the members of local shards are, so that later passes read no headers.
+
+    Once full it keeps what it has: epochs go in circles, so eviction would lose it all.
+    """
+
+    def __init__(self) -> None:
+        self._shards: dict[str, _ShardIndex] = {}
+        self.size = 0
+
+    def _known(self, shard: _TarShard, changed_ns: int) -> _ShardIndex | None:
+        version = (shard.stamp, changed_ns)
+        known = self._shards.get(shard.location)
+        if known is not None:
+            if known.version == version:
+                return known
+            self.size -= known.size
+            self._shards.pop(shard.location, None)
+        if abs(time.time() - shard.modified_ns / 1e9) < SETTLE_SECONDS:
+            return None
+        known = _ShardIndex(version)
+        if not self._admit(known, _OVERHEAD_BYTES + sys.getsizeof(shard.location)):
+            return None
+        self._shards[shard.location] = known
+        return known
+
+    def _admit(self, known: _ShardIndex, size: int) -> bool:
+        if self.size + size > MAX_INDEX_BYTES:
+            return False
+        self.size += size
+        known.size += size
+        return True
+
+    def listings(self, shard: _TarShard) -> Iterator[Listing]:
+        """The listings of `shard`, each from memory if it is there, and otherwise read when it is asked for."""
+        known = self._known(shard, shard.status().st_ctime_ns)
+        listing = Listing(0, {})
+        while (offset := listing.end) is not None:
+            if known is not None and offset in known.listings:
+                listing = _unpack(known.listings[offset])
+            else:
+                with shard.unchecked() as pread:
+                    listing = read_listing(shard, pread, offset, listing.defaults, LISTING_MEMBERS)
+                if known is not None:
+                    packed, size = _pack(listing)
+                    if self._admit(known, size):
+                        known.listings[offset] = packed
+            yield listing

@@ -1,0 +1,200 @@
+"""An archive in a stream that is read once, from front to back, and whose members outlive the stream's position."""
+
+import os
+import sys
+import tarfile
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torchdata.datapipes.iter.tar.headers import Archive, Listing, read_whole, scan, split_names, unreadable
+from torchdata.datapipes.iter.tar.member import _TarBytes
+
+_MAX_READ_BYTES = 1 << 20
+
+
+class StreamedArchive:
+    """Reads by position, where no read starts before the previous one.
+
+    `read(size)` gives the stream's next bytes, more or fewer than `size`, and none only at its end. Each refill
+    asks for `ahead` bytes more than are needed.
+    """
+
+    def __init__(self, path: str, read: Callable[[int], Any], position: int = 0, ahead: int = 0) -> None:
+        self.path = path
+        self.size = sys.maxsize
+        self._read = read
+        self._ahead = ahead
+        self._buffer = b""
+        # Where the stream is, which is the end of the buffer.
+        self._position = position
+        self._failure: BaseException | None = None
+
+    def _refill(self, offset: int, end: int) -> None:
+        parts = [self._buffer[offset - self._position :]] if offset < self._position else []
+        try:
+            while self._position < min(end, self.size):
+                chunk = self._read(min(end - self._position, _MAX_READ_BYTES))
+                if not len(chunk):
+                    self.size = self._position
+                elif self._position + len(chunk) > offset:
+                    parts.append(chunk[max(offset - self._position, 0) :])
+                self._position += len(chunk)
+        except BaseException as error:
+            # Raised once the bytes before it are used up, and ever after: a failed stream may go on to feign its end.
+            self._failure = error
+            if not isinstance(error, Exception):
+                raise
+        finally:
+            self._buffer = b"".join(parts)
+
+    def pread(self, size: int, offset: int) -> bytes:
+        if offset + size > self._position and self._failure is None:
+            self._refill(offset, offset + size + self._ahead)
+        if offset < self._position:
+            start = len(self._buffer) - (self._position - offset)
+            return self._buffer[start : start + size]
+        if self._failure is None:
+            return b""
+        reason = str(self._failure).rstrip(".")
+        if isinstance(self._failure, tarfile.ReadError) and self.path in reason:
+            raise tarfile.ReadError(f"{reason}.") from self._failure
+        reason = f"{type(self._failure).__name__}: {reason}. If it is damaged, download or write it again."
+        raise unreadable(self.path, self._position, reason) from self._failure
+
+    def buffered(self, offset: int) -> tuple[bytes, int]:
+        """The bytes that have been taken from the stream, and where `offset` is or would be among them."""
+        return self._buffer, len(self._buffer) - (self._position - offset)
+
+
+class StreamedFile:
+    """All of a `StreamedArchive` as a file again, with the bytes that were last looked at."""
+
+    def __init__(self, archive: StreamedArchive) -> None:
+        self._archive = archive
+        self._position = 0
+
+    def read(self, size: int) -> bytes:
+        data = self._archive.pread(size, self._position)
+        self._position += len(data)
+        return data
+
+
+# A member up to this size is kept in memory, and a larger one in pages of this size on disk.
+PAGE_BYTES = 1 << 20
+
+_forks = 0
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_count_fork)
+
+
+class SpillFile:
+    """One nameless temporary file for all the large members of a pass. It grows only to the most held at once."""
+
+    def __init__(self) -> None:
+        self._file: Any = None
+        self._pages = 0
+        self._free: list[int] = []
+        self._lock = threading.Lock()
+
+    def store(self, data: bytes) -> int:
+        """Write one page, and return its offset."""
+        with self._lock:
+            if self._file is None:
+                self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+                weakref.finalize(self, self._file.close)
+            if not self._free:
+                self._free.append(self._pages * PAGE_BYTES)
+                self._pages += 1
+            page = self._free.pop()
+        done = 0
+        while done < len(data):
+            done += os.pwrite(self._file.fileno(), data[done:], page + done)
+        return page
+
+    def load(self, size: int, offset: int) -> bytes:
+        return os.pread(self._file.fileno(), size, offset)
+
+    def release(self, pages: list[int], forks: int) -> None:
+        # After a fork another process may still read these pages.
+        if forks == _forks:
+            self._free.extend(pages)
+
+
+class LazyContent:
+    """A large member. It takes from the stream only as much as is read, and keeps that so that it can seek back."""
+
+    def __init__(self, archive: Archive, offset: int, size: int, name: str, spill: SpillFile) -> None:
+        self._archive: Archive | None = archive
+        self._offset, self._size, self._name, self._spill = offset, size, name, spill
+        self._pages: list[int] = []
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        weakref.finalize(self, spill.release, self._pages, _forks)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _TarBytes, (self.read_exactly(self._size, 0),)
+
+    def _fetch(self, end: int) -> None:
+        archive = self._archive
+        if archive is None or end <= len(self._pages) * PAGE_BYTES:
+            return
+        if os.getpid() != self._pid:
+            reason = f"the rest of {self._name!r} is in a stream of the parent process. Read it before forking."
+            raise unreadable(archive.path, self._offset, reason)
+        with self._lock:
+            while (done := len(self._pages) * PAGE_BYTES) < end:
+                size = min(PAGE_BYTES, self._size - done)
+                data = read_whole(archive, size, self._offset + done, f"the member {self._name!r}")
+                try:
+                    self._pages.append(self._spill.store(data))
+                except OSError as error:
+                    advice = f"Cannot keep {self._name!r} of {archive.path} in a temporary file: {error.strerror}."
+                    raise OSError(error.errno, f"{advice} Set TMPDIR to a folder with room.") from error
+
+    def detach(self) -> None:
+        """Take the rest, so that the stream can move on."""
+        self._fetch(self._size)
+        self._archive = None
+
+    def read_exactly(self, size: int, offset: int) -> bytes:
+        end = offset + size
+        self._fetch(end)
+        parts = []
+        while offset < end:
+            page, within = divmod(offset, PAGE_BYTES)
+            length = min(end - offset, PAGE_BYTES - within)
+            parts.append(self._spill.load(length, self._pages[page] + within))
+            offset += length
+        return b"".join(parts)
+
+
+def content_of(archive: Archive, offset: int, size: int, name: str, spill: SpillFile) -> _TarBytes | LazyContent:
+    if size > PAGE_BYTES and hasattr(os, "pread"):
+        return LazyContent(archive, offset, size, name, spill)
+    return _TarBytes(read_whole(archive, size, offset, f"the member {name!r}"))
+
+
+_MAX_MEMBERS = 256
+
+
+def buffered_listing(archive: StreamedArchive, offset: int) -> Listing | None:
+    """The members from `offset` on that need no further read, with their contents, if there are any."""
+    buffer, start = archive.buffered(offset)
+    names: list[str] = []
+    starts: list[int] = []
+    sizes: list[int] = []
+    # A larger member belongs in the spill file.
+    limit = min(len(buffer), start + PAGE_BYTES)
+    end = scan(lambda size, at: buffer[at : at + size], start, limit, _MAX_MEMBERS, names, starts, sizes)
+    contents = [buffer[at : at + size] for at, size in zip(starts, sizes, strict=True)]
+    return Listing(offset + end - start, {}, *split_names(names), sizes=sizes, contents=contents) if names else None
