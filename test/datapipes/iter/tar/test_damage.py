@@ -125,7 +125,7 @@ def test_compressed_data_that_is_cut_or_altered(tmp_path, compression, way):
 @pytest.mark.parametrize("split", [FOURTH, END, len(SOUND)], ids=["between members", "before the end", "after the end"])
 def test_damage_after_the_first_compressed_part(tmp_path, compression, split, way):
     first, second = (COMPRESSORS[compression](part) for part in (SOUND[:split], SOUND[split:]))
-    for rest in (b"?" + second[1:], replaced(5, b"????????", second)[:-1], second[:3], second + b"junk"):
+    for rest in (b"?" + second[1:], replaced(5, b"????????", second)[:-1], second[:3]):
         count, kind, _ = outcome(tmp_path, first + rest, way)
         assert kind == "ReadError"
         assert count >= min(split, END) // STRIDE

@@ -11,7 +11,7 @@ from torch.utils.data import functional_datapipe
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from torchdata.datapipes._base import Stage
-from torchdata.datapipes._io.compression import decompressed, unpack_bz2, unpack_gzip, unpack_xz
+from torchdata.datapipes._io.compression import decompressed
 from torchdata.datapipes._io.member import naming
 from torchdata.datapipes._io.pairs import open_streams
 from torchdata.datapipes._io.redaction import shown
@@ -34,7 +34,7 @@ class CompressionType(enum.Enum):
     BZIP2 = "bz2"
 
 
-_CODECS = {CompressionType.GZIP: unpack_gzip, CompressionType.LZMA: unpack_xz, CompressionType.BZIP2: unpack_bz2}
+_CODECS = {CompressionType.GZIP: "gzip", CompressionType.LZMA: "xz", CompressionType.BZIP2: "bz2"}
 _BY_SUFFIX = {
     **dict.fromkeys([".tar", ".tar.gz", ".tar.xz", ".tgz", ".txz", ".tbz2"], CompressionType.TAR),
     ".gz": CompressionType.GZIP,

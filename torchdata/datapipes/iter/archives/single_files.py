@@ -6,15 +6,16 @@ from typing import Any
 from torch.utils.data import functional_datapipe
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from torchdata.datapipes._io.compression import Codec, decompressed, unpack_bz2, unpack_xz
+from torchdata.datapipes._io.compression import decompressed
 from torchdata.datapipes._io.streams import parent_of_members
 from torchdata.datapipes.iter.archives.loader import Loader
 
 
-def _only_member(path: str, stream: Any, suffix: str, codec: Codec) -> Iterator[tuple[str, StreamWrapper]]:
+def _only_member(path: str, stream: Any, compression: str) -> Iterator[tuple[str, StreamWrapper]]:
+    suffix = f".{compression}"
     inner = path[: -len(suffix)] if path.lower().endswith(suffix) else path
     with parent_of_members(stream) as source:
-        yield inner, StreamWrapper(decompressed(path, source, codec), source, name=path)
+        yield inner, StreamWrapper(decompressed(path, source, compression), source, name=path)
 
 
 @functional_datapipe("load_from_bz2")
@@ -30,7 +31,7 @@ class Bz2FileLoader(Loader):
     """
 
     def _members(self, path: str, stream: Any) -> Iterator[tuple[str, StreamWrapper]]:
-        return _only_member(path, stream, ".bz2", unpack_bz2)
+        return _only_member(path, stream, "bz2")
 
 
 @functional_datapipe("load_from_xz")
@@ -46,4 +47,4 @@ class XzFileLoader(Loader):
     """
 
     def _members(self, path: str, stream: Any) -> Iterator[tuple[str, StreamWrapper]]:
-        return _only_member(path, stream, ".xz", unpack_xz)
+        return _only_member(path, stream, "xz")
