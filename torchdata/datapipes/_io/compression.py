@@ -31,7 +31,7 @@ _COMPRESSION_OF_FORMAT = {
     "lzip": "xz",
     "zstd": "zstd",
 }
-_SIGNATURES = {"gzip": b"\x1f\x8b\x08", "bz2": b"BZh91AY&SY", "xz": b"\xfd7zXZ\0", "zstd": b"\x28\xb5\x2f\xfd"}
+_SIGNATURES = {"gzip": b"\x1f\x8b\x08", "bz2": b"BZh9", "xz": b"\xfd7zXZ\0", "zstd": b"\x28\xb5\x2f\xfd"}
 # The most that `zstd --long` writes. A window takes memory only as it fills.
 _ZSTD_WINDOW_LOG = 31
 # zstandard puts no bound on what one call returns, and a kilobyte unpacks to 32 MiB at most.
