@@ -7,5 +7,7 @@ from torchdata.datapipes import _upstream_check  # noqa: F401
 from torch.utils.data import DataChunk, functional_datapipe
 
 from torchdata.datapipes import iter, map, utils
+from torchdata.datapipes._base import Stage
+from torchdata.datapipes._traits import Traits, same_count, traits_of
 
-__all__ = ["DataChunk", "functional_datapipe", "iter", "map", "utils"]
+__all__ = ["DataChunk", "Stage", "Traits", "functional_datapipe", "iter", "map", "same_count", "traits_of", "utils"]

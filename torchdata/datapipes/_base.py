@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from torchdata.datapipes._torch import ITERATION_ATTRIBUTES
+from torchdata.datapipes._traits import traits_of
 
 if TYPE_CHECKING:
     from torchdata.datapipes._forms import IterDataPipe, MapDataPipe
@@ -42,13 +43,35 @@ class Pipe(IterDataPipe[T_co]):
 
 
 class Stage(Pipe[T_co]):
-    """A pipe that reads one input, once per pass.
+    """The base of a pipe that reads one input, once per pass.
 
-    Subclasses write `process_items`, not `__iter__`, so that the loader can chain them without torch's iterator hook.
+    Write `process_items` in place of `__iter__`, and the loader runs it without torch's per-item hook. Return `Traits`
+    from a method `declare_traits`, and it gets a length and resumes quickly.
+
+    >>> from torchdata.datapipes import Stage, Traits, same_count
+    >>> class Double(Stage):
+    ...     def process_items(self, items):
+    ...         for item in items:
+    ...             yield 2 * item
+    ...
+    ...     def declare_traits(self):
+    ...         return Traits(count=same_count, drops=False, holds=False)
+    >>> pipe = Double(IterableWrapper([1, 2]))
+    >>> list(pipe), len(pipe)
+    ([2, 4], 2)
     """
 
     # The attribute that holds the input.
     input_name: ClassVar[str] = "source_datapipe"
+
+    def __init__(self, source_datapipe: Any) -> None:
+        setattr(self, self.input_name, source_datapipe)
+
+    def __init_subclass__(cls, sized: bool = True, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # Not on every stage: programs take a `__len__` method as a sign that `len` will answer.
+        if sized and "declare_traits" in vars(cls) and not hasattr(cls, "__len__"):
+            cls.__len__ = _declared_length  # type: ignore[attr-defined]
 
     def process_items(self, items: Iterable[Any]) -> Iterator[T_co]:
         """A generator over `items`, which may be a one-shot iterator and has no length."""
@@ -56,6 +79,13 @@ class Stage(Pipe[T_co]):
 
     def __iter__(self) -> Iterator[T_co]:
         yield from self.process_items(getattr(self, self.input_name))
+
+
+def _declared_length(stage: Stage[Any]) -> int:
+    count = traits_of(stage).count
+    if count is None:
+        raise TypeError(f"{type(stage).__name__} instance doesn't have valid length")
+    return count(len(getattr(stage, stage.input_name)))
 
 
 class MapPipe(MapDataPipe[T_co]):

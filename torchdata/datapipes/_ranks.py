@@ -18,6 +18,16 @@ def rank_and_world_size() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if _is_initialized() else (0, 1)
 
 
+# Set by a worker of DataLoader2 as it starts.
+loader_worker: tuple[int, int] | None = None
+
+
+def worker_and_count() -> tuple[int, int]:
+    """This process's place among a loader's workers, DataLoader2's or torch's: (0, 1) outside of one."""
+    info = torch.utils.data.get_worker_info()
+    return (info.id, info.num_workers) if info is not None else loader_worker or (0, 1)
+
+
 def require_distributed(needed_by: str) -> None:
     if not _is_initialized():
         raise RuntimeError(

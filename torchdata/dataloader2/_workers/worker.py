@@ -14,10 +14,12 @@ from torchdata.dataloader2._workers.outbox import Outbox
 from torchdata.dataloader2._workers.protocol import Alive, Begin, Credit, End, Failed, Inexact, Setup
 from torchdata.dataloader2.random import global_state
 from torchdata.dataloader2.utils.worker import process_init_fn
+from torchdata.datapipes import _ranks
 
 
 class Worker(Child):
     def __init__(self, name: str, setup: Setup, main: channel.Channel, ends: list[link.End]) -> None:
+        _ranks.loader_worker = setup.info.worker_id, setup.info.num_workers
         self._inbox = setup.inbox
         if self._inbox is not None:
             self._inbox.connect(ends[1], setup.on_demand)

@@ -6,6 +6,7 @@ from typing import Any
 from torch.utils.data import MapDataPipe, functional_datapipe
 
 from torchdata.datapipes._base import MapPipe, T_co
+from torchdata.datapipes._traits import Traits
 from torchdata.datapipes.utils.lengths import input_length
 
 
@@ -30,6 +31,9 @@ class InMemoryCacheHolder(MapPipe[T_co]):
     def cache(self) -> dict[Any, T_co]:
         """The values read so far, by index."""
         return {}
+
+    def declare_traits(self) -> Traits:
+        return Traits(repeats=True, settings={})
 
     def __getitem__(self, index: Any) -> T_co:
         if index not in self.cache:

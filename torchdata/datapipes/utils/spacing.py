@@ -7,17 +7,15 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torchdata.datapipes._base import Stage, T_co
+from torchdata.datapipes._traits import Traits, same_count
 
 
 class _Spacer(Stage[T_co]):
-    def __init__(self, source_datapipe: Any) -> None:
-        self.source_datapipe = source_datapipe
+    def declare_traits(self) -> Traits:
+        return Traits(count=same_count, drops=False, holds=False, looks=False, changes=False)
 
     def process_items(self, items: Iterable[T_co]) -> Iterator[T_co]:
         yield from items
-
-    def __len__(self) -> int:
-        return len(self.source_datapipe)
 
 
 def spaced(pipe: Any, levels: int) -> Any:

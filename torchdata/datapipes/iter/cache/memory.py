@@ -9,6 +9,7 @@ from typing import Any
 from torch.utils.data import IterDataPipe, functional_datapipe
 
 from torchdata.datapipes._base import Pipe, T_co
+from torchdata.datapipes._traits import Traits
 from torchdata.datapipes.iter.cache.footprint import footprint
 from torchdata.datapipes.utils.topology import upstream_of
 
@@ -49,6 +50,9 @@ class InMemoryCacheHolder(Pipe[T_co]):
     def _is_loaded(self) -> bool:
         """Whether kept items stand in for some or all of the input."""
         return self.cache is not None and (bool(self.cache) or not self.idx)
+
+    def declare_traits(self) -> Traits:
+        return Traits(drops=False, repeats=True, settings={})
 
     def __iter__(self) -> Iterator[T_co]:
         above = [pipe for pipe, _ in upstream_of(self.source_dp)]

@@ -7,6 +7,7 @@ from torch.utils.data import IterDataPipe, functional_datapipe
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
 from torchdata.datapipes._base import Stage, T_co
+from torchdata.datapipes._traits import Traits, same_count
 
 
 @functional_datapipe("sharding_round_robin_dispatch")
@@ -31,8 +32,8 @@ class ShardingRoundRobinDispatcher(Stage[T_co]):
         self.source_datapipe = source_datapipe
         self.sharding_group_filter = sharding_group_filter
 
+    def declare_traits(self) -> Traits:
+        return Traits(count=same_count, drops=False, holds=False, looks=False, changes=False, settings={})
+
     def process_items(self, items: Iterable[Any]) -> Iterator[T_co]:
         yield from items
-
-    def __len__(self) -> int:
-        return len(self.source_datapipe)  # type: ignore[arg-type]

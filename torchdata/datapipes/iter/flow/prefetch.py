@@ -7,6 +7,7 @@ import torch
 from torch.utils.data import IterDataPipe, functional_datapipe
 
 from torchdata.datapipes._base import T_co
+from torchdata.datapipes._traits import Traits, same_count
 from torchdata.datapipes.iter.flow.relay import Relay
 from torchdata.datapipes.iter.flow.shared_branches import guard_branch_points
 from torchdata.datapipes.utils.pinning import pin_memory_fn
@@ -34,6 +35,9 @@ class Prefetcher(Relay[T_co]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         guard_branch_points(pipe for pipe, _ in upstream_of(self))
+
+    def declare_traits(self) -> Traits:
+        return Traits(count=same_count, drops=False, holds=False, looks=False, changes=False, reads_ahead=True)
 
     def _prepared(self, items: Iterable[Any]) -> Iterable[T_co]:
         return items
@@ -73,6 +77,9 @@ class PinMemory(Prefetcher[T_co]):
     def is_replicable(self) -> bool:
         """False: memory is pinned for one process."""
         return False
+
+    def declare_traits(self) -> Traits:
+        return Traits(count=same_count, drops=False, holds=False, reads_ahead=True)
 
     def _prepared(self, items: Iterable[Any]) -> Iterator[T_co]:
         return _pinned(items, self.pin_memory_fn, self.device)

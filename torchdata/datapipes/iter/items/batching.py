@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataChunk, IterDataPipe, functional_datapipe
 
+from torchdata.datapipes._traits import Traits, same_count
 from torchdata.datapipes.iter.items.shuffling import Shuffling
 from torchdata.datapipes.utils.lengths import SameLength
 
@@ -31,6 +32,9 @@ class InBatchShuffler(Shuffling[DataChunk], SameLength[DataChunk]):
 
     `set_seed` lasts one pass; an unseeded pass follows `torch.manual_seed`.
     """
+
+    def declare_traits(self) -> Traits:
+        return Traits(count=same_count, drops=False, settings={"shuffle": self._enabled})
 
     def process_items(self, items: Iterable[Any]) -> Iterator[DataChunk]:
         for batch in items:
@@ -59,6 +63,9 @@ class Rows2Columnar(SameLength[dict[Any, list[Any]]]):
         if len(values) > len(names):
             raise IndexError(f"rows2columnar got a row of {len(values)} values. Name each in `column_names`: {names}.")
         return zip(names, values, strict=False)
+
+    def declare_traits(self) -> Traits:
+        return Traits(count=same_count, drops=False, holds=False)
 
     def process_items(self, items: Iterable[Any]) -> Iterator[dict[Any, list[Any]]]:
         for batch in items:

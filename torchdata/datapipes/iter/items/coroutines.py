@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import IterDataPipe, functional_datapipe
 
 from torchdata.datapipes._base import Stage
+from torchdata.datapipes._traits import Traits, same_count
 from torchdata.datapipes.iter.items.batching import batches
 from torchdata.datapipes.iter.items.columns import output_column, reading, writer
 from torchdata.datapipes.utils.arguments import as_bound
@@ -59,6 +60,11 @@ class BatchAsyncMapper(Stage[Any]):
         self.max_concurrency = as_bound("BatchAsyncMapper", "max_concurrency", max_concurrency)
         # Under its own name it would hide the functional form `.flatten()`.
         self._flatten = flatten
+
+    def declare_traits(self) -> Traits:
+        if self._flatten:
+            return Traits(count=same_count, drops=False, holds=False, reads_ahead=True, functions=(self.async_fn,))
+        return Traits(drops=False, holds=False, functions=(self.async_fn,), settings={"batch_size": self.batch_size})
 
     def process_items(self, items: Iterable[Any]) -> Iterator[Any]:
         from torchdata.datapipes.iter.items.event_loop import PrivateLoop

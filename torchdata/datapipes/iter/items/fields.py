@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.utils.data import IterDataPipe, functional_datapipe
 
+from torchdata.datapipes._traits import Traits, same_count
 from torchdata.datapipes.utils.lengths import SameLength
 
 
@@ -62,6 +63,9 @@ class Dropper(SameLength[Any]):
         self.datapipe = datapipe
         self.indices = _as_set(indices)
 
+    def declare_traits(self) -> Traits:
+        return Traits(count=same_count, drops=False, holds=False)
+
     def process_items(self, items: Iterable[Any]) -> Iterator[Any]:
         yield from _edited("drop", items, lambda item: _filtered(item, self.indices, keep=False), self.indices)
 
@@ -96,6 +100,9 @@ class Slicer(SameLength[Any]):
             return {self.index: item[self.index]}
         warnings.warn(f"slice() leaves a dict as it is, because {self.index!r} is not one of its keys.", stacklevel=2)
         return item
+
+    def declare_traits(self) -> Traits:
+        return Traits(count=same_count, drops=False, holds=False)
 
     def process_items(self, items: Iterable[Any]) -> Iterator[Any]:
         if isinstance(self.index, list):
@@ -146,6 +153,9 @@ class Flattener(SameLength[Any]):
         for position, value in enumerate(item):
             values += value if self._opens(position, value, (tuple, list)) else [value]
         return _like(item, values)
+
+    def declare_traits(self) -> Traits:
+        return Traits(count=same_count, drops=False, holds=False)
 
     def process_items(self, items: Iterable[Any]) -> Iterator[Any]:
         yield from _edited("flatten", map(_with_positions, items), self._flat, self.indices)

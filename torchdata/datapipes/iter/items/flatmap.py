@@ -6,6 +6,7 @@ from typing import Any
 from torch.utils.data import IterDataPipe, functional_datapipe
 
 from torchdata.datapipes._base import Stage, T_co
+from torchdata.datapipes._traits import Traits
 from torchdata.datapipes.iter.items.batching import batches
 from torchdata.datapipes.iter.items.columns import check_function, reading, selector
 from torchdata.datapipes.iter.items.shuffling import Shuffling
@@ -45,6 +46,9 @@ class FlatMapper(Stage[T_co]):
         self.fn = fn
         self.input_col = input_col
 
+    def declare_traits(self) -> Traits:
+        return Traits(functions=(self.fn,) if self.fn else (), settings={})
+
     def process_items(self, items: Iterable[Any]) -> Iterator[T_co]:
         expand = _expander(self.fn, self.input_col)
         for item in items:
@@ -78,6 +82,10 @@ class ShuffledFlatMapper(Shuffling[T_co]):
         self.fn = fn
         self.input_col = input_col
         self.buffer_size = at_least(1, "ShuffledFlatMapper", "buffer_size", buffer_size, AssertionError)
+
+    def declare_traits(self) -> Traits:
+        settings = {"buffer_size": self.buffer_size, "shuffle": self._enabled}
+        return Traits(functions=(self.fn,) if self.fn else (), settings=settings)
 
     def process_items(self, items: Iterable[Any]) -> Iterator[T_co]:
         expand = _expander(self.fn, self.input_col)
@@ -133,6 +141,9 @@ class BatchMapper(Stage[T_co]):
         self.fn = fn
         self.batch_size = as_bound("BatchMapper", "batch_size", batch_size, AssertionError)
         self.input_col = input_col
+
+    def declare_traits(self) -> Traits:
+        return Traits(functions=(self.fn,), settings={"batch_size": self.batch_size})
 
     def process_items(self, items: Iterable[Any]) -> Iterator[T_co]:
         if self.input_col is not None:

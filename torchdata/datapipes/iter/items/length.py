@@ -9,6 +9,7 @@ from numbers import Real
 from torch.utils.data import IterDataPipe, functional_datapipe
 
 from torchdata.datapipes._base import Stage, T_co
+from torchdata.datapipes._traits import Traits, same_count
 from torchdata.datapipes.utils.arguments import as_integer, at_least
 from torchdata.datapipes.utils.lengths import refuse_if_exact_only
 
@@ -29,6 +30,11 @@ class Header(Stage[T_co]):
             # Limits are often computed, as in `len(pipe) / 10` or `budget - used`, or infinite.
             limit = None if limit >= sys.maxsize else int(max(limit, 0))
         self.limit = None if limit is None else max(as_integer("Header", "limit", limit), 0)
+
+    def declare_traits(self) -> Traits:
+        return Traits(
+            looks=False, changes=False, drops=False, holds=False, numbers=True, settings={"limit": self.limit}
+        )
 
     def process_items(self, items: Iterable[T_co]) -> Iterator[T_co]:
         yield from itertools.islice(items, self.limit)
@@ -59,6 +65,9 @@ class LengthSetter(Stage[T_co]):
     def __init__(self, source_datapipe: IterDataPipe[T_co], length: int) -> None:
         self.source_datapipe = source_datapipe
         self.length = at_least(0, "LengthSetter", "length", length, AssertionError)
+
+    def declare_traits(self) -> Traits:
+        return Traits(count=same_count, drops=False, holds=False, looks=False, changes=False, total=self.length)
 
     def process_items(self, items: Iterable[T_co]) -> Iterator[T_co]:
         yield from items

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from torch.utils.data import IterDataPipe, functional_datapipe
 
 from torchdata.datapipes._base import Pipe, T_co
+from torchdata.datapipes._traits import Traits
 from torchdata.datapipes.utils.lengths import input_length
 
 
@@ -40,6 +41,10 @@ class SampleMultiplexer(Pipe[T_co]):
         if self.seed is None:
             self.random = random.Random(draw())
 
+    def declare_traits(self) -> Traits:
+        weights = [weight for _, weight in self.pipes_and_weights]
+        return Traits(drops=False, looks=False, changes=False, settings={"weights": weights, "seed": self.seed})
+
     def __iter__(self) -> Iterator[T_co]:
         choose = self.random.choices
         live = [(iter(pipe), weight) for pipe, weight in self.pipes_and_weights]
@@ -69,6 +74,9 @@ class MultiplexerLongest(Pipe[T_co]):
 
     def __init__(self, *datapipes: IterDataPipe[T_co]) -> None:
         self.datapipes = datapipes
+
+    def declare_traits(self) -> Traits:
+        return Traits(drops=False, looks=False, changes=False, settings={})
 
     def __iter__(self) -> Iterator[T_co]:
         waiting = deque(iter(pipe) for pipe in self.datapipes)

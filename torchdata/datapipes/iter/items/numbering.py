@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.utils.data import IterDataPipe, functional_datapipe
 
+from torchdata.datapipes._traits import Traits, same_count
 from torchdata.datapipes.utils.arguments import as_integer
 from torchdata.datapipes.utils.lengths import SameLength
 
@@ -21,6 +22,9 @@ class Enumerator(SameLength[tuple[int, Any]]):
     def __init__(self, source_datapipe: IterDataPipe, starting_index: int = 0) -> None:
         self.source_datapipe = source_datapipe
         self.starting_index = as_integer("Enumerator", "starting_index", starting_index)
+
+    def declare_traits(self) -> Traits:
+        return Traits(count=same_count, drops=False, holds=False, looks=False, numbers=True)
 
     def process_items(self, items: Iterable[Any]) -> Iterator[tuple[int, Any]]:
         yield from enumerate(items, self.starting_index)
@@ -39,6 +43,9 @@ class IndexAdder(SameLength[dict[Any, Any]]):
     def __init__(self, source_datapipe: IterDataPipe, index_name: str = "index") -> None:
         self.source_datapipe = source_datapipe
         self.index_name = index_name
+
+    def declare_traits(self) -> Traits:
+        return Traits(count=same_count, drops=False, holds=False, numbers=True)
 
     def process_items(self, items: Iterable[Any]) -> Iterator[dict[Any, Any]]:
         for index, item in enumerate(items):

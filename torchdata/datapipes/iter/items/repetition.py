@@ -3,12 +3,13 @@
 import itertools
 import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from numbers import Real
 
 from torch.utils.data import IterDataPipe, functional_datapipe
 
 from torchdata.datapipes._base import Pipe, Stage, T_co
+from torchdata.datapipes._traits import Traits
 from torchdata.datapipes.utils.arguments import as_integer
 from torchdata.datapipes.utils.lengths import input_length
 
@@ -30,6 +31,9 @@ class Repeater(Stage[T_co]):
         if self.times < 2:
             raise ValueError(f"The number of repetition must be > 1, but Repeater's `times` is {times}.")
 
+    def declare_traits(self) -> Traits:
+        return Traits(drops=False, looks=False, changes=False, repeats=True, settings={"times": self.times})
+
     def process_items(self, items: Iterable[T_co]) -> Iterator[T_co]:
         for item in items:
             yield from itertools.repeat(item, self.times)
@@ -48,6 +52,10 @@ class Cycler(Pipe[T_co]):
     An endless cycle over an empty source ends with a warning. Over a source that runs dry later it raises.
     """
 
+    _run_state = ("_on_pass",)
+    # A loader's check, called after each pass of an endless cycle.
+    _on_pass: Callable[[], None] | None = None
+
     def __init__(self, source_datapipe: IterDataPipe[T_co], count: int | None = None) -> None:
         self.source_datapipe = source_datapipe
         if isinstance(count, Real) and count > 0:
@@ -55,6 +63,9 @@ class Cycler(Pipe[T_co]):
         self.count = None if count is None else as_integer("Cycler", "count", count)
         if self.count is not None and self.count < 0:
             raise ValueError(f"Expected non-negative count for Cycler, or None for no end, but got {count}.")
+
+    def declare_traits(self) -> Traits:
+        return Traits(drops=False, looks=False, changes=False, settings={"count": self.count})
 
     def __iter__(self) -> Iterator[T_co]:
         if self.count is not None:
@@ -70,6 +81,8 @@ class Cycler(Pipe[T_co]):
                 # Not an error: this may be the one worker whose shard is empty.
                 warnings.warn("cycle() ends at once, because its source is empty.", stacklevel=2)
                 return
+            if self._on_pass is not None:
+                self._on_pass()
             if number - last_with_items == _MAX_EMPTY_PASSES:
                 raise RuntimeError(
                     f"The source of cycle() has been empty for {_MAX_EMPTY_PASSES} passes. If it wraps an iterator or "

@@ -15,6 +15,8 @@ class Shuffling(Stage[T_co]):
     """A stage that is seeded and switched off as torch's `Shuffler` is, so that either loader can drive it."""
 
     input_name = "datapipe"
+    # A loader may put a `reset` of its own on the pipe, to seed later passes.
+    _run_state = ("reset",)
 
     def __init__(self, datapipe: IterDataPipe) -> None:
         self.datapipe = datapipe

@@ -8,6 +8,7 @@ from torch.utils.data import IterDataPipe, functional_datapipe
 
 from torchdata.datapipes._base import Stage, T_co
 from torchdata.datapipes._io.redaction import shown_key
+from torchdata.datapipes._traits import Traits
 from torchdata.datapipes.iter.items.columns import check_function, mapping, output_column
 from torchdata.datapipes.utils.arguments import at_least
 from torchdata.datapipes.utils.streams import janitor
@@ -54,6 +55,9 @@ class MapOrSkip(Stage[T_co]):
         self.input_col = input_col
         self.output_col = output_column("MapOrSkip", input_col, output_col)
         self.max_consecutive_failures = at_least(1, "MapOrSkip", "max_consecutive_failures", max_consecutive_failures)
+
+    def declare_traits(self) -> Traits:
+        return Traits(holds=False, functions=(self.fn,), settings={})
 
     def process_items(self, items: Iterable[Any]) -> Iterator[T_co]:
         apply = mapping(self.fn, self.input_col, self.output_col)

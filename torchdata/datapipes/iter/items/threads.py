@@ -9,6 +9,7 @@ from typing import Any
 from torch.utils.data import IterDataPipe, functional_datapipe
 
 from torchdata.datapipes._base import T_co
+from torchdata.datapipes._traits import Traits, same_count
 from torchdata.datapipes.iter.items.columns import check_function, mapping, output_column
 from torchdata.datapipes.utils.arguments import as_bound, at_least
 from torchdata.datapipes.utils.lengths import SameLength
@@ -45,6 +46,16 @@ class ThreadPoolMapper(SameLength[T_co]):
         self.scheduled_tasks = at_least(1, "ThreadPoolMapper", "scheduled_tasks", scheduled_tasks)
         self.max_workers = None if max_workers is None else as_bound("ThreadPoolMapper", "max_workers", max_workers)
         self.threadpool_kwargs = threadpool_kwargs
+
+    def declare_traits(self) -> Traits:
+        return Traits(
+            count=same_count,
+            drops=False,
+            holds=False,
+            reads_ahead=True,
+            in_order=self.max_workers == 1,
+            functions=(self.fn,),
+        )
 
     def _submitted(self, pool: futures.Executor, items: Iterable[Any]) -> Iterator["futures.Future[T_co]"]:
         """A future per item. The source's own error is one too, so that it keeps its place in the order."""

@@ -1,0 +1,125 @@
+"""What a pipe declares about itself, so that the loader need not guess. See docs/writing-pipes.md."""
+
+import functools
+import types
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torchdata.datapipes._torch_traits import TORCH_TRAITS, same_count
+
+__all__ = ["Traits", "is_stock", "may_read_ahead", "same_count", "traits_of"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """What a pipe does with its items. The defaults promise nothing that the loader could take a shortcut on.
+
+    >>> Traits(count=same_count, drops=False, holds=False).is_one_for_one
+    True
+
+    Attributes:
+        input: the attribute that holds the pipe's one input. A `Stage` need not give it.
+        body: `body(items)` yields what the pipe makes of `items`. A `Stage` need not give it.
+        count: `count(n)` is the number of items that the pipe makes of n, if that is known.
+        looks: it looks at its items, or calls a function on them.
+        changes: it yields other objects than the very ones that it has read.
+        drops: it may leave items out.
+        holds: it keeps items, or anything that it has learnt from them, from one output to the next.
+        numbers: what it does with an item depends on how many came before.
+        repeats: it yields one object more than once.
+        reads_ahead: it reads its input before its output is asked for.
+        in_order: it calls its functions on one item after another.
+        functions: the user's functions that it calls.
+        settings: the arguments that fix the order of its items, as numbers. A checkpoint does not fit other values.
+        total: the length that the user has declared for its output, over all workers.
+        lists: it lists data, such as file names, at little cost and with no side effect.
+        opens: it turns each name into a (name, stream) pair.
+        seeks: it is a source that can start anywhere, through `seek`, `position` and `fingerprint`.
+    """
+
+    input: str | None = None
+    body: Callable[[Iterable[Any]], Iterable[Any]] | None = None
+    count: Callable[[int], int] | None = None
+    looks: bool = True
+    changes: bool = True
+    drops: bool = True
+    holds: bool = True
+    numbers: bool = False
+    repeats: bool = False
+    reads_ahead: bool = False
+    in_order: bool = True
+    functions: tuple[Callable[..., Any], ...] = ()
+    settings: Mapping[str, Any] | None = field(default=None, hash=False)
+    total: int | None = None
+    lists: bool = False
+    opens: bool = False
+    seeks: bool = False
+
+    @property
+    def is_one_for_one(self) -> bool:
+        """Whether the nth item out stands for the nth item in, and for nothing else."""
+        return self.count is same_count and not self.holds
+
+
+def traits_of(pipe: Any) -> Traits:
+    """The traits of any pipe. A subclass inherits them until it overrides a method through which items are made.
+
+    >>> traits_of(IterableWrapper(range(5)).batch(2)).count(5)
+    3
+    """
+    declare, is_inherited, is_stage = _declaration(type(pipe))
+    traits = Traits() if declare is None else declare(pipe)
+    if not is_inherited:
+        # What calls for care is kept: the subclass probably still does it.
+        traits = Traits(repeats=traits.repeats, reads_ahead=traits.reads_ahead, functions=traits.functions)
+    if is_stage and traits.body is None:
+        return replace(traits, input=pipe.input_name, body=pipe.process_items)
+    return traits
+
+
+# Overriding these changes no item.
+_HARMLESS = frozenset(
+    {"__init__", "__len__", "__repr__", "__str__", "__dir__", "__del__", "__getstate__", "__setstate__"}
+    | {"__init_subclass__", "__annotate__", "__annotate_func__", "is_replicable", "state_dict", "load_state_dict"}
+)
+
+
+@functools.lru_cache(maxsize=1024)
+def _declaration(cls: type) -> tuple[Callable[[Any], Traits] | None, bool, bool]:
+    """The nearest declaration, whether it holds for `cls`, and whether `cls` makes its items in `process_items`."""
+    iterates = next((base for base in cls.__mro__ if "__iter__" in vars(base)), object)
+    is_stage = "process_items" in vars(iterates) and "input_name" in vars(iterates) and is_stock(iterates)
+    defined: set[str] = set()
+    for base in cls.__mro__:
+        if "declare_traits" in vars(base) or base in TORCH_TRAITS:
+            declare = vars(base).get("declare_traits") or (lambda pipe, base=base: Traits(**TORCH_TRAITS[base](pipe)))
+            return declare, not any(hasattr(base, name) for name in defined - _HARMLESS), is_stage
+        defined.update(
+            name
+            for name, value in vars(base).items()
+            if isinstance(value, (types.FunctionType, property, staticmethod, classmethod))
+        )
+    return None, False, is_stage
+
+
+def is_stock(pipe: object) -> bool:
+    """Whether this pipe, or class of pipes, is torch's or ours. Their private attributes hold nothing of a user's."""
+    return (pipe if isinstance(pipe, type) else type(pipe)).__module__.startswith(("torch.", "torchdata."))
+
+
+def may_read_ahead(datapipe: Any) -> bool:
+    """Whether taking an item from `datapipe` early changes nothing: it runs no user's code and draws no number."""
+    # Not at the top: importing `utils` imports pipes, which import this module.
+    from torchdata.datapipes.utils.topology import upstream_of
+
+    if not hasattr(datapipe, "reset"):
+        return isinstance(datapipe, (list, tuple))
+    pipes = [pipe for pipe, _ in upstream_of(datapipe)]
+    if any(hasattr(type(pipe), "_on_pass") for pipe in pipes) and any(
+        # From its second pass on, a shuffle draws from torch's global generator unless a loader has taken over `reset`.
+        "_seed" in vars(pipe) and "reset" not in vars(pipe)
+        for pipe in pipes
+    ):
+        return False
+    return all((each.lists or each.opens or not each.looks) and not each.functions for each in map(traits_of, pipes))
