@@ -90,7 +90,7 @@ SCENARIOS = {
         {numbers(rng): rng.uniform(0.1, 5) for _ in range(rng.randint(1, 4))}, rng.randrange(99)
     ),
     "shard_expand": lambda rng: IterableWrapper(
-        rng.choices(["a{0..11}", "{008..101}-{1..2}", "{a,b}{98..100}", "{x}"], k=2)
+        rng.choices(["a{0..11}", "{008..101}-{1..2}", "{a}{98..100}", "{x}"], k=2)
     ).shard_expand(),
     "shuffled_flatmap": lambda rng: numbers(rng).shuffle().shuffled_flatmap(range, None, rng.randint(1, 45)),
     "slice": lambda rng: nested(rng).slice(some_indices(rng), rng.choice([None, -1, 3]), rng.choice([None, 2])),

@@ -300,7 +300,7 @@ class IterDataPipe(data.IterDataPipe[_T_co]):
     def set_length(self, length: int) -> IterDataPipe[Any]:
         """Declare the length of a pipe that cannot know it. The items pass unchanged, however many they are."""
     def shard_expand(self) -> IterDataPipe[Any]:
-        """Expand each `{low..high}` in a name into all numbers from `low` to `high`, keeping zero padding."""
+        """Expand each `{low..high}` and `{a,b}` in a name, keeping zero padding, and split it at each `::`."""
     def sharding_round_robin_dispatch(
         self, sharding_group_filter: SHARDING_PRIORITIES | None = None
     ) -> IterDataPipe[Any]:
