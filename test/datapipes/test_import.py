@@ -14,6 +14,12 @@ LOADED_ON_USE = {
     *("aistore", "boto3", "botocore", "datasets", "google", "google_crc32c", "graphviz", "iopath", "PIL", "pyarrow"),
     *("rarfile", "tqdm", "zstandard", "asyncio", "filelock", "fsspec", "requests"),
 }
+# `TarSamples` does the work of a whole chain of pipes, with their parts.
+BUILT_ON = {
+    "shards": tuple(
+        f"torchdata.datapipes.iter.{part}." for part in ("tar", "storage", "items.shard_names", "cache.locking")
+    )
+}
 PROBE = """
 import json, multiprocessing, sys, threading
 import torch, torch.distributed, torch.utils.data, torchdata
@@ -77,6 +83,8 @@ def test_a_family_imports_only_itself_and_shared_modules():
         own = ".".join(path.parent.relative_to(ROOT).parts) + "."
         for name in imported_by(path):
             is_pipe = name.startswith(("torchdata.datapipes.iter", "torchdata.datapipes.map"))
+            if name.startswith(BUILT_ON.get(path.parent.name, ())):
+                continue
             if name.startswith("torchdata.dataloader2") or (is_pipe and (path.parent == PACKAGE or own not in name)):
                 crossings.append((path.name, name))
     assert crossings == []

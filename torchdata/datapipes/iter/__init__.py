@@ -39,6 +39,8 @@ from torchdata.datapipes.iter.records.parquet import ParquetDataFrameLoader
 from torchdata.datapipes.iter.records.routed_decoder import RoutedDecoder, _Decoder, _RoutedDecoder
 from torchdata.datapipes.iter.records.tfrecord import TFRecordLoader
 from torchdata.datapipes.iter.records.tfrecord_example import TFRecordExample, TFRecordExampleSpec
+from torchdata.datapipes.iter.shards.pipe import TarSamples
+from torchdata.datapipes.iter.shards.table import _ShardTable
 from torchdata.datapipes.iter.storage.ais import AISFileLister, AISFileLoader
 from torchdata.datapipes.iter.storage.by_fsspec import FSSpecFileLister, FSSpecFileOpener, FSSpecSaver
 from torchdata.datapipes.iter.storage.by_iopath import IoPathFileLister, IoPathFileOpener, IoPathSaver
@@ -176,6 +178,7 @@ __all__ = [
     "StreamReader",
     "TFRecordLoader",
     "TarArchiveLoader",
+    "TarSamples",
     "ThreadPoolMapper",
     "UnBatcher",
     "UnZipper",

@@ -1,0 +1,144 @@
+"""Reads the files in which data sets state how many samples their shards have."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from numbers import Real
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+from torchdata.datapipes._io.redaction import public_name
+from torchdata.datapipes.iter.shards.index import MAX_SAMPLES, split_location
+
+MAX_COUNTS_BYTES = 128 << 20
+# Of the summary that `python -m torchdata.datapipes index` writes for a folder. This is a stored format:
+# {"format": 1, "shards": [{"name": "0.tar", "samples": 1000, "size": 10240}]}
+SUMMARY_VERSION = 1
+_EXAMPLE = '{"train-0.tar": 1000, "train-1.tar": 998}'
+
+
+class Count(NamedTuple):
+    samples: int
+    # The shard's length in bytes when it was counted, if that is known.
+    size: int | None = None
+
+
+def _number(value: Any, what: str, limit: int = MAX_SAMPLES) -> int:
+    # open_clip takes strings of digits, and pandas writes whole floats.
+    number = int(value) if isinstance(value, str) and re.fullmatch(r" *[0-9]{1,20} *", value) else value
+    if isinstance(number, bool) or not isinstance(number, Real) or not 0 <= number <= limit or number % 1:  # type: ignore[operator]
+        raise ValueError(f"{what} must be a whole number from 0 to {limit:,}, but it is {value!r:.60}")
+    return int(number)  # type: ignore[call-overload]
+
+
+def _count(name: Any, samples: Any, size: Any = None) -> tuple[str, Count]:
+    if not isinstance(name, str):
+        raise ValueError(f"the name of a shard must be a string, but one is {name!r:.60}")
+    shard = f"{public_name(name):.200}"
+    size = None if size is None else _number(size, f"the size of {shard}", 1 << 62)
+    return name, Count(_number(samples, f"the count of {shard}"), size)
+
+
+def _objects(value: Any, name: str) -> Iterable[dict[str, Any]]:
+    values = list(value.values()) if isinstance(value, dict) else value
+    if not all(isinstance(each, dict) for each in values):
+        raise ValueError(f'"{name}" must hold objects')
+    return values
+
+
+def _entries(document: dict[str, Any]) -> Iterator[tuple[str, Count]]:
+    if "format" in document and isinstance(document.get("shards"), list):
+        if document["format"] != SUMMARY_VERSION:
+            raise ValueError(f"its format is not {SUMMARY_VERSION}, so it needs a newer torchdata-datapipes")
+        for shard in _objects(document["shards"], "shards"):
+            yield _count(shard.get("name"), shard.get("samples"), shard.get("size"))
+    elif isinstance(document.get("splits"), (dict, list)):
+        # timm's `_info.json`.
+        for split in _objects(document["splits"], "splits"):
+            names, lengths = split.get("filenames"), split.get("shard_lengths")
+            if not (isinstance(names, list) and isinstance(lengths, list) and len(names) == len(lengths)):
+                raise ValueError('each split needs the lists "filenames" and "shard_lengths", equally long')
+            yield from map(_count, names, lengths)
+    elif isinstance(document.get("shardlist"), list):
+        # The index of webdataset's `wids`.
+        for shard in _objects(document["shardlist"], "shardlist"):
+            yield _count(shard.get("url"), shard.get("nsamples"))
+    else:
+        yield from (_count(name, samples) for name, samples in document.items())
+
+
+def _without_conflicts(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in result and result[name] != value:
+            raise ValueError(f"it has {public_name(name):.200} twice, with different values")
+        result[name] = value
+    return result
+
+
+def _document(data: bytes) -> dict[str, Any]:
+    if len(data) > MAX_COUNTS_BYTES:
+        raise ValueError(f"it is larger than {MAX_COUNTS_BYTES >> 20} MB")
+    try:
+        # From bytes, json finds UTF-16 and byte order marks by itself.
+        document = json.loads(data, object_pairs_hook=_without_conflicts)
+    except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
+        raise ValueError(f"it is not JSON in UTF-8 or UTF-16 ({error}). It should be like {_EXAMPLE}") from None
+    if not isinstance(document, dict):
+        raise ValueError(f"it must be a JSON object, like {_EXAMPLE}")
+    return document
+
+
+class Counts:
+    """Counts by the names of shards. A name may be a whole path or URL, its end, or just the file name."""
+
+    def __init__(self, entries: dict[str, Count]) -> None:
+        self.entries = entries
+        self._by_file_name: dict[str, Count | None] | None = None
+
+    @classmethod
+    def from_mapping(cls, mapping: Mapping[Any, Any]) -> "Counts":
+        try:
+            return cls(dict(_count(str(name), samples) for name, samples in mapping.items()))
+        except ValueError as error:
+            raise ValueError(f"In TarSamples' `counts`, {error}.") from None
+
+    @classmethod
+    def from_bytes(cls, data: bytes, location: str) -> "Counts":
+        """The counts in a file of any of the known layouts. Raises ValueError, naming `location`, for another."""
+        try:
+            return cls(_without_conflicts(_entries(_document(data))))
+        except ValueError as error:
+            raise ValueError(f"Cannot read counts from {public_name(location)}: {error}.") from None
+
+    def to_summary(self) -> bytes:
+        shards = [{"name": name, **count._asdict()} for name, count in sorted(self.entries.items())]
+        return json.dumps({"format": SUMMARY_VERSION, "shards": shards}, separators=(",", ":")).encode() + b"\n"
+
+    def of(self, shard: str) -> Count | None:
+        if found := self.entries.get(shard):
+            return found
+        folder, name, _ = split_location(shard)
+        # The longest end of the path first, so that `train/0.tar` and `val/0.tar` can differ.
+        path, cut = folder + name, 0
+        while not (found := self.entries.get(path[cut:])) and (cut := path.find("/", cut) + 1):
+            pass
+        return found or self._of_file_name(name) or self._of_file_name(unquote(name))
+
+    def _of_file_name(self, name: str) -> Count | None:
+        """For counts that were written down with the folder from which the shards have since moved."""
+        if self._by_file_name is None:
+            self._by_file_name = {}
+            for key, count in self.entries.items():
+                known = split_location(key.strip().replace("\\", "/"))[1]
+                self._by_file_name[known] = count if self._by_file_name.get(known, count) == count else None
+        return self._by_file_name.get(name)
+
+
+def count_in_stats(data: bytes, location: str) -> Count:
+    """The count in the `N_stats.json` that img2dataset writes beside `N.tar`."""
+    try:
+        # Its "count" includes the downloads that failed.
+        return Count(_number(_document(data).get("successes"), '"successes"'))
+    except ValueError as error:
+        raise ValueError(f"Cannot read a count from {public_name(location)}: {error}.") from None

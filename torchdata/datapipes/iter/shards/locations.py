@@ -1,0 +1,109 @@
+"""Turns paths, folders, globs, URLs and brace patterns into a list of shards."""
+
+import glob
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torchdata.datapipes._io.redaction import public_name
+from torchdata.datapipes.iter.items.shard_names import Pattern
+from torchdata.datapipes.iter.shards.index import split_location
+
+Location = str | os.PathLike[str]
+
+MAX_SHARDS = 5_000_000
+_TAR_NAME = re.compile(r"(?i)\.(?:tar(?:\.(?:gz|bz2|xz|lzma|zst|zstd|lz4))?|tgz|tbz2?|txz|tzst)\Z")
+_WILDCARD = re.compile(r"[*?[]")
+
+
+def is_local(location: str) -> bool:
+    return "://" not in location
+
+
+def is_http(location: str) -> bool:
+    return location[:8].lower().startswith(("http://", "https://"))
+
+
+def patterns_in(shards: Any) -> list[str]:
+    if isinstance(shards, (str, os.PathLike)):
+        shards = [shards]
+    if not isinstance(shards, Iterable) or isinstance(shards, bytes):
+        raise TypeError(f"TarSamples' `shards` must be a path or URL, or a list of them, not {type(shards).__name__}.")
+    patterns = []
+    for pattern in shards:
+        if not isinstance(pattern, (str, os.PathLike)):
+            raise TypeError(f"TarSamples' `shards` must hold paths or URLs, but has a {type(pattern).__name__}.")
+        patterns.append(text := os.fsdecode(pattern))
+        if not text or "\0" in text:
+            raise ValueError("TarSamples' `shards` has a name that is empty or holds a null character.")
+        if text.startswith("pipe:"):
+            raise ValueError(
+                "TarSamples runs no `pipe:` commands. Give it the shards' URLs, such as s3://bucket/0.tar."
+            )
+        _check_number(len(patterns))
+    # A set has another order in each process.
+    return sorted(patterns) if isinstance(shards, (set, frozenset)) else patterns
+
+
+def _check_number(count: int) -> None:
+    if count > MAX_SHARDS:
+        raise ValueError(f"TarSamples takes at most {MAX_SHARDS:,} shards, but `shards` stands for more.")
+
+
+def find_shards(patterns: list[str], options: Mapping[str, Any]) -> list[str]:
+    """The shards in the order given. Those of one folder or glob are sorted by name."""
+    shards: list[str] = []
+    for text in patterns:
+        names: Iterable[str] = [text]
+        if ("{" in text or "::" in text) and not (is_local(text) and os.path.exists(text)):
+            names = pattern = Pattern(text)
+            _check_number(len(shards) + pattern.count())
+        for name in names:
+            shards += _shards_at(name, options)
+        _check_number(len(shards))
+    if not shards:
+        raise ValueError("TarSamples' `shards` is empty.")
+    return shards
+
+
+def _shards_at(name: str, options: Mapping[str, Any]) -> list[str]:
+    name = os.path.expanduser(name.removeprefix("file://"))
+    if is_http(name):
+        if not (file_name := split_location(name)[1]) or "*" in file_name:
+            raise ValueError(
+                f"TarSamples cannot list {public_name(name)}, since HTTP has no listings. "
+                "Name the shards, as in https://host/train-{000..127}.tar."
+            )
+        return [name]
+    is_glob = _WILDCARD.search(name) is not None
+    if not is_glob and _TAR_NAME.search(name[-12:]):
+        return [name]
+    files = _local_files(name, is_glob) if is_local(name) else _remote_files(name, is_glob, options)
+    if files is None:
+        return [name]
+    if not is_glob or name.endswith("*") or os.path.isdir(name):
+        files = [file for file in files if _TAR_NAME.search(file[-12:])]
+    # Hidden files include the `._0.tar` that macOS writes, and shards that are still being written.
+    if not (files := sorted(file for file in files if not split_location(file)[1].startswith("."))):
+        raise FileNotFoundError(
+            f"TarSamples finds no tar shards at {public_name(name)}. Of a folder it takes the files named like "
+            "0.tar or 0.tar.gz. For subfolders or other names, give a glob such as 'data/**/*.tar'."
+        )
+    return files
+
+
+def _local_files(name: str, is_glob: bool) -> list[str] | None:
+    """The files in a folder or that match a glob, or None if `name` can only be one file."""
+    if os.path.isdir(name):
+        paths = [os.path.join(name, entry) for entry in os.listdir(name)]
+    elif is_glob and not os.path.exists(name):
+        paths = glob.glob(name, recursive=True)
+    else:
+        return None
+    # A broken link stays, so that it is an error and not a missing shard.
+    return [path for path in paths if not os.path.isdir(path)]
+
+
+def _remote_files(name: str, is_glob: bool, options: Mapping[str, Any]) -> list[str] | None:
+    return None
