@@ -6,10 +6,12 @@ import io
 import lzma
 import os
 import random
+import tarfile
 import warnings
 from pathlib import Path
 
 import pytest
+from hypothesis import strategies as st
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from torchdata.datapipes.iter import IterableWrapper
@@ -82,3 +84,52 @@ def events(items, read):
         except Exception as error:
             log.append((type(error).__name__, error.args[0]))
     return log
+
+
+PARTS = st.sampled_from(
+    ["a", "b", "a.jpg", "a.json", "b.x.y", "._a.jpg", "猫.txt", "a\\b.c", "l" * 70, "m" * 96 + ".txt"]
+)
+MEMBERS = st.fixed_dictionaries(
+    {
+        "name": st.builds(
+            str.__add__, st.sampled_from(["", "", "./"]), st.lists(PARTS, min_size=1, max_size=2).map("/".join)
+        ),
+        "size": st.sampled_from([0, 1, 511, 512, 513, 2048, 2560, 5000]),
+        "mtime": st.sampled_from([0, 1_700_000_000, 1_700_000_000.5, 1_700_000_000.1234567]),
+        "type": st.sampled_from([tarfile.REGTYPE] * 8 + [tarfile.AREGTYPE, tarfile.DIRTYPE, tarfile.LNKTYPE]),
+        "pax_headers": st.sampled_from([{}, {}, {}, {"atime": "1.5", "ctime": "2"}, {"comment": "mtime=1"}]),
+    }
+)
+
+
+@st.composite
+def archives(draw):
+    file = io.BytesIO()
+    form = draw(st.sampled_from([tarfile.PAX_FORMAT, tarfile.GNU_FORMAT, tarfile.USTAR_FORMAT]))
+    members = draw(st.lists(MEMBERS, min_size=1, max_size=10))
+    shared = draw(st.sampled_from([{}, {}, {"comment": "a commit"}, {"path": "same.txt"}]))
+    with tarfile.open(fileobj=file, mode="w", format=form, pax_headers=shared) as tar:
+        for number, fields in enumerate(members):
+            info = tarfile.TarInfo()
+            for field, value in fields.items():
+                setattr(info, field, value)
+            if not info.isreg():
+                info.name, info.size = "entry", 0
+            tar.addfile(info, io.BytesIO(noise(info.size, number)))
+    return file.getvalue()
+
+
+@st.composite
+def maybe_damaged(draw):
+    data = bytearray(draw(archives()))
+    used = len(data.rstrip(b"\0"))
+    at = draw(st.integers(0, used // 512)) * 512 + draw(st.sampled_from([0, 2, 9, 124, 135, 150, 155, 156, 345, 511]))
+    damage = draw(st.sampled_from(["none", "cut", "byte", "byte under a right checksum"]))
+    if damage == "cut":
+        del data[at:]
+    elif damage != "none":
+        data[at] = draw(st.sampled_from(b"\0 -7x\x80"))
+        start = at - at % 512
+        if damage != "byte" and data.startswith(b"ustar", start + 257):
+            data[start + 148 : start + 156] = b"%06o\0 " % tarfile.calc_chksums(data[start : start + 512])[0]
+    return bytes(data)

@@ -1,6 +1,5 @@
 """The header scan, buffered members, the index and the fused loop, each against the plain way."""
 
-import io
 import os
 import tarfile
 import tracemalloc
@@ -13,57 +12,9 @@ from hypothesis import strategies as st
 
 from support.contract import plain
 from support.shards import payload, tar_bytes, write_tar
-from support.tars import COMPRESSORS, WAYS, contents, events, noise, opened, settle
+from support.tars import COMPRESSORS, WAYS, archives, contents, events, maybe_damaged, noise, opened, settle
 from torchdata.datapipes.iter.tar import headers, local, reader
 from torchdata.datapipes.iter.tar.headers import scan
-
-PARTS = st.sampled_from(
-    ["a", "b", "a.jpg", "a.json", "b.x.y", "._a.jpg", "猫.txt", "a\\b.c", "l" * 70, "m" * 96 + ".txt"]
-)
-MEMBERS = st.fixed_dictionaries(
-    {
-        "name": st.builds(
-            str.__add__, st.sampled_from(["", "", "./"]), st.lists(PARTS, min_size=1, max_size=2).map("/".join)
-        ),
-        "size": st.sampled_from([0, 1, 511, 512, 513, 2048, 2560, 5000]),
-        "mtime": st.sampled_from([0, 1_700_000_000, 1_700_000_000.5, 1_700_000_000.1234567]),
-        "type": st.sampled_from([tarfile.REGTYPE] * 8 + [tarfile.AREGTYPE, tarfile.DIRTYPE, tarfile.LNKTYPE]),
-        "pax_headers": st.sampled_from([{}, {}, {}, {"atime": "1.5", "ctime": "2"}, {"comment": "mtime=1"}]),
-    }
-)
-
-
-@st.composite
-def archives(draw):
-    file = io.BytesIO()
-    form = draw(st.sampled_from([tarfile.PAX_FORMAT, tarfile.GNU_FORMAT, tarfile.USTAR_FORMAT]))
-    members = draw(st.lists(MEMBERS, min_size=1, max_size=10))
-    shared = draw(st.sampled_from([{}, {}, {"comment": "a commit"}, {"path": "same.txt"}]))
-    with tarfile.open(fileobj=file, mode="w", format=form, pax_headers=shared) as tar:
-        for number, fields in enumerate(members):
-            info = tarfile.TarInfo()
-            for field, value in fields.items():
-                setattr(info, field, value)
-            if not info.isreg():
-                info.name, info.size = "entry", 0
-            tar.addfile(info, io.BytesIO(noise(info.size, number)))
-    return file.getvalue()
-
-
-@st.composite
-def maybe_damaged(draw):
-    data = bytearray(draw(archives()))
-    used = len(data.rstrip(b"\0"))
-    at = draw(st.integers(0, used // 512)) * 512 + draw(st.sampled_from([0, 2, 9, 124, 135, 150, 155, 156, 345, 511]))
-    damage = draw(st.sampled_from(["none", "cut", "byte", "byte under a right checksum"]))
-    if damage == "cut":
-        del data[at:]
-    elif damage != "none":
-        data[at] = draw(st.sampled_from(b"\0 -7x\x80"))
-        start = at - at % 512
-        if damage != "byte" and data.startswith(b"ustar", start + 257):
-            data[start + 148 : start + 156] = b"%06o\0 " % tarfile.calc_chksums(data[start : start + 512])[0]
-    return bytes(data)
 
 
 def written(folder, *datas):
@@ -75,7 +26,7 @@ def written(folder, *datas):
 
 
 def one_at_a_time():
-    return mock.patch.multiple(reader, _UNPACK_AHEAD=0, buffered_listing=lambda *_: None)
+    return mock.patch.multiple(reader, _BUFFER_BYTES=0, buffered_listing=lambda *_: None)
 
 
 @given(data=archives(), way=st.sampled_from(WAYS))
@@ -93,7 +44,7 @@ def test_the_scan_changes_nothing_even_in_damaged_archives(tmp_path, data, way, 
     files = opened(written(tmp_path, data), way)
     with mock.patch.object(headers, "scan", lambda pread, offset, *_: offset), one_at_a_time():
         expected = events(files.load_from_tar().process_items(files), plain)
-    with mock.patch.object(reader, "_UNPACK_AHEAD", ahead):
+    with mock.patch.object(reader, "_BUFFER_BYTES", ahead):
         assert events(files.load_from_tar().process_items(files), plain) == expected
 
 
@@ -119,7 +70,7 @@ def test_small_members_of_a_compressed_archive_come_many_at_a_time(tmp_path):
 def test_the_scan_takes_the_common_headers(form, mtime):
     expected = ["a.jpg", "./d/a.json", "n" * 100]
     data, names = tar_bytes(expected, format=form, mtime=mtime), []
-    scan(lambda size, offset: data[offset : offset + size], 0, len(data), 10, names, [], [])
+    scan(lambda size, offset: data[offset : offset + size], 0, len(data), 10, (names, [], []))
     assert names == expected
 
 
@@ -172,7 +123,7 @@ def test_the_index_keeps_within_its_bound(tmp_path, monkeypatch):
     tracemalloc.start()
     assert sum(1 for _ in members) == 2000
     full = tracemalloc.get_traced_memory()[0]
-    members._index = None
+    members._history = None
     held = full - tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert 20_000 < held <= 40_000

@@ -18,6 +18,8 @@ MAX_HEADER_BYTES = 1 << 20
 MAX_HEADERS = 32
 MAX_NAME_CHARACTERS = 16_384
 MAX_DIGITS = 1024
+# A listing of several members spans no more than this, so that read-ahead can stay in front of it.
+LISTING_BYTES = 8 << 20
 
 _PAX_TYPES = (tarfile.XHDTYPE, tarfile.XGLTYPE, tarfile.SOLARIS_XHDTYPE)  # type: ignore[attr-defined]
 _PAX_RECORD = re.compile(rb"(\d{1,20}) [^=]+=")
@@ -64,6 +66,11 @@ def read_whole(archive: Archive, size: int, offset: int, inside: str) -> bytes:
     return data
 
 
+def padded(size: int) -> int:
+    """How much room `size` bytes take in an archive."""
+    return size + BLOCKSIZE - 1 & -BLOCKSIZE
+
+
 def key_length(path: str) -> int:
     """Where the extension starts: at the first dot of the file's name. Hidden files have none."""
     start = max(path.rfind("/"), path.rfind("\\")) + 1
@@ -71,14 +78,27 @@ def key_length(path: str) -> int:
     return dot if dot > start else len(path)
 
 
+def _normalized(name: str) -> str:
+    return posixpath.normpath("/" + name).lstrip("/")
+
+
 def split_names(names: list[str]) -> tuple[list[str], list[str]]:
     """The stems and the extensions of members' names. As in `tar -x`, no name leads out of the archive."""
     stems, extensions = [], []
+    last_folder = prefix = ""
     for name in names:
         cut = name.find(".")
         if cut <= 0 or "/" in name or "\\" in name:
-            name = posixpath.normpath("/" + name).lstrip("/")
-            cut = key_length(name)
+            folder, _, file = name.rpartition("/")
+            cut = file.find(".")
+            if cut > 0 and "\\" not in file:
+                # Neighbours share their folder, and normalizing it is slow.
+                if folder != last_folder:
+                    last_folder, prefix = folder, _normalized(folder + "/x")[:-1]
+                name, cut = prefix + file, len(prefix) + cut
+            else:
+                name = _normalized(name)
+                cut = key_length(name)
         stems.append(name[:cut])
         extensions.append(name[cut:])
     return stems, extensions
@@ -117,6 +137,8 @@ class _Reader:
         self.start = self.position = self.offset = offset
         self.pax_headers = dict(defaults)
         self.pax_size = self.headers = 0
+        # Where the last header block ended.
+        self.data_start = offset
 
     @property
     def fileobj(self) -> "_Reader":
@@ -144,8 +166,22 @@ class _CheckedInfo(tarfile.TarInfo):
         reader.headers += 1
         if reader.headers > MAX_HEADERS:
             raise ValueError(f"one member has more than the limit of {MAX_HEADERS} headers")
+        reader.data_start = reader.position
         reader.pax_size = self.size if self.type in _PAX_TYPES else 0
         return super()._proc_member(reader)  # type: ignore[misc]
+
+
+def _apply_size_record(info: tarfile.TarInfo, reader: _Reader) -> None:
+    """A sparse member's `size` record counts its stored bytes. `tarfile` confuses that with the size of the file."""
+    records = info.pax_headers
+    if "size" not in records:
+        return
+    if not records["size"].isdecimal():
+        raise ValueError("a PAX size is no whole number")
+    full_size = records.get("GNU.sparse.realsize", records.get("GNU.sparse.size"))
+    if info.sparse is not None and full_size is not None:
+        info.size = int(full_size)
+        reader.offset = reader.data_start + padded(int(records["size"]))
 
 
 def _check_member(info: tarfile.TarInfo, end: int) -> None:
@@ -173,6 +209,7 @@ def read_header(archive: Archive, offset: int, defaults: dict[str, str]) -> Head
     reader: Any = _Reader(archive, offset, defaults)
     try:
         info = _CheckedInfo.fromtarfile(reader)
+        _apply_size_record(info, reader)
         _check_member(info, reader.offset)
     except (tarfile.HeaderError, ValueError) as error:
         verdict = "It is damaged: download or write it again." if offset else "It is damaged, or is not a tar archive."
@@ -213,7 +250,15 @@ def check_end(archive: Archive, offset: int) -> str | None:
 
 # Name, size, the byte that ends the size, checksum, type, and the first byte of the ustar prefix.
 _fields = struct.Struct("100s24x11sB12x8sB188xB166x").unpack_from
-_REGULAR, _PAX = b"0x"
+_REGULAR, _PAX, _LONG_NAME = b"0xL"
+# The most bytes of PAX records or of a long name that `scan` takes. So few cannot pass any of the limits above.
+_MAX_SCANNED_BYTES = 1024
+# Room for that much between two headers.
+_SCAN_BYTES = _MAX_SCANNED_BYTES + 2 * BLOCKSIZE
+# A PAX record that says nothing of a member's place, size or type, with its length, keyword and value.
+_plain_record = re.compile(
+    rb"([1-9]\d*) (path|[acm]time|[ug]id|[ug]name|comment|(?:LIBARCHIVE|SCHILY)\.[\w.]+)=([^\n]*)\n"
+).match
 # PAX records that hold only times, each with its right length.
 _TIME = b"|".join(rb"%d [acm]time=[0-9.]{%d}\n" % (length, length - 10) for length in range(31, 10, -1))
 # A single record is by far the commonest, and matches faster outside the loop.
@@ -230,54 +275,84 @@ def _expected_adler(field: bytes) -> int:
     return total if total < 65521 else -1
 
 
+def _path_in(records: bytes, size: int) -> str | None:
+    """The path, if any, in the first `size` bytes of these blocks. Raises ValueError for what `tarfile` must read."""
+    path, at = None, 0
+    while at < size:
+        match = _plain_record(records, at, size)
+        if not match or (at := at + int(match[1])) != match.end():
+            raise ValueError
+        if match[2] == b"path":
+            path = match[3].decode()
+            if path[-1:] in ("", "/") or "\0" in path:
+                raise ValueError
+    if records.count(0, size) < len(records) - size or b"hdrcharset" in records:
+        raise ValueError
+    return path
+
+
 def scan(
-    pread: Callable[[int, int], bytes],
+    pread: Callable[[int, int], bytes] | None,
     offset: int,
     limit: int,
     count: int,
-    names: list[str],
-    offsets: list[int],
-    sizes: list[int],
+    found: tuple[list[str], list[int], list[int]],
+    blocks: bytes = b"",
+    blocks_offset: int = 0,
 ) -> int:
-    """Append up to `count` members whose data ends by `limit`. Returns the offset of the first header not taken."""
-    # 1536 bytes hold a PAX header, its records and the member's own header. More may spare the next member its read.
-    read_size = 4096 if count > 1 else 1536
-    blocks, blocks_offset = b"", offset
-    pax_header, pax_size = None, 0
+    """Add the names, offsets and sizes of up to `count` members whose data ends by `limit` to `found`.
+
+    `blocks` are bytes of the archive from `blocks_offset` on, and `pread`, if given, reads more. Returns the offset of
+    the first header that was not taken.
+    """
+    names, offsets, sizes = found
+    # Reading more than one member's headers may spare the next member its read.
+    read_size = 2 * _SCAN_BYTES if count > 1 else 3 * BLOCKSIZE
+    # The last PAX or long-name header, the size of what follows it, and how far on the member's own header is.
+    extended, extra, step = None, 0, 2 * BLOCKSIZE
     try:
         for _ in range(count):
             at = offset - blocks_offset
-            if at + 1536 > len(blocks):
+            if at + step + 512 > len(blocks) and pread:
                 blocks, blocks_offset, at = pread(read_size, offset), offset, 0
-            header = blocks[at : at + 512]
-            at += 512
-            if header[156] == _PAX:
-                # Writers tend to repeat one PAX header.
-                if header != pax_header:
+            header, name = blocks[at : at + 512], None
+            kind = header[156]
+            if kind != _REGULAR:
+                # Writers tend to repeat one such header.
+                if header != extended:
                     _, digits, stop, checksum, _, _ = _fields(header)
-                    pax_header, pax_size = header, int(digits, 8)
-                    if adler32(header) & 0xFFFF != _expected_adler(checksum) or stop & ~32 or not 0 < pax_size < 512:
+                    extended, extra = header, int(digits, 8)
+                    if adler32(header) & 0xFFFF != _expected_adler(checksum) or stop & ~32:
                         break
-                if not _only_times(blocks, at, at + pax_size) or blocks[at + pax_size]:
-                    break
-                header = blocks[at + 512 : at + 1024]
-                at += 1024
-            name, digits, stop, checksum, kind, has_prefix = _fields(header)
-            start, size = blocks_offset + at, int(digits, 8)
+                    if kind not in (_PAX, _LONG_NAME) or not 0 < extra <= _MAX_SCANNED_BYTES:
+                        break
+                    step = 512 + padded(extra)
+                    if at + step + 512 > len(blocks) and pread:
+                        blocks, blocks_offset, at = pread(read_size, offset), offset, 0
+                if kind == _LONG_NAME:
+                    name = blocks[at + 512 : at + step].partition(b"\0")[0].decode(ENCODING, "surrogateescape")
+                elif not _only_times(blocks, at + 512, at + 512 + extra) or blocks[at + 512 + extra]:
+                    name = _path_in(blocks[at + 512 : at + step], extra)
+                at += step
+                header = blocks[at : at + 512]
+            field, digits, stop, checksum, kind, has_prefix = _fields(header)
+            start, size = blocks_offset + at + 512, int(digits, 8)
             # A size ends with a NUL or a space.
             if kind != _REGULAR or stop & ~32 or adler32(header) & 0xFFFF != _expected_adler(checksum):
                 break
             if size < 0 or start + size > limit:
                 break
-            name = name.partition(b"\0")[0]
-            if has_prefix:
-                name = header[345:500].partition(b"\0")[0] + b"/" + name
-            names.append(name.decode(ENCODING, "surrogateescape"))
+            if name is None:
+                field = field.partition(b"\0")[0]
+                if has_prefix:
+                    field = header[345:500].partition(b"\0")[0] + b"/" + field
+                name = field.decode(ENCODING, "surrogateescape")
+            names.append(name)
             offsets.append(start)
             sizes.append(size)
             offset = start + (size + 511 & -512)
     except (ValueError, IndexError, struct.error, OSError):
-        # The plain path meets the same trouble, and explains it.
+        # `read_header` meets the same trouble, and explains it.
         pass
     return offset
 
@@ -298,7 +373,7 @@ class Listing(NamedTuple):
     sparse: tuple[int, list[tuple[int, int]]] | None = None
     # Completes the sentence "The tar archive PATH ...".
     warning: str | None = None
-    # Each member's data, in place of `offsets`, if it has been read already.
+    # Each member's data, if it has been read already.
     contents: Sequence[bytes] = ()
 
 
@@ -321,35 +396,51 @@ def listing_of(archive: Archive, header: Header) -> Listing:
     return Listing(end, defaults, *split_names([info.name]), [info.offset_data], [stored], sparse)
 
 
+def _misplaced(archive: Archive, offset: int, stop: int) -> tarfile.ReadError:
+    reason = f"no sample begins at offset {stop}. It is cut short or has changed since it was scanned: index it again."
+    return unreadable(archive.path, offset, reason)
+
+
 def read_listing(
-    archive: Archive, pread: Callable[[int, int], bytes], offset: int, defaults: dict[str, str], count: int
+    archive: Archive,
+    pread: Callable[[int, int], bytes],
+    offset: int,
+    defaults: dict[str, str],
+    count: int,
+    stop: int | None = None,
 ) -> Listing:
     """The listing of at most `count` members at `offset`. `pread` is the quickest way to read the archive.
 
-    With a count above 1 a header may be read twice, so that members come before the damage that follows them.
+    With `stop`, the archive ends there. With a count above 1 a header may be read twice, so that members come before
+    the damage that follows them.
     """
-    names: list[str] = []
-    offsets: list[int] = []
-    sizes: list[int] = []
+    found: tuple[list[str], list[int], list[int]] = ([], [], [])
+    names, offsets, sizes = found
+    near = offset + LISTING_BYTES
+    limit = min(archive.size, near, near if stop is None else stop & -BLOCKSIZE)
     while len(names) < count:
-        if not defaults:
-            offset = scan(pread, offset, archive.size, count - len(names), names, offsets, sizes)
+        if not defaults and offset != stop:
+            offset = scan(pread, offset, limit, count - len(names), found)
             if len(names) == count:
                 break
         try:
-            if is_end(archive, offset):
+            if offset == stop or is_end(archive, offset):
                 if names:
                     break
-                return Listing(None, defaults, warning=check_end(archive, offset))
+                if stop is not None and offset != stop:
+                    raise _misplaced(archive, offset, stop)
+                return Listing(None, defaults, warning=check_end(archive, offset) if stop is None else None)
             header = read_header(archive, offset, defaults)
+            if stop is not None and header.end > stop:
+                raise _misplaced(archive, offset, stop)
             single = listing_of(archive, header)
         except tarfile.ReadError:
             if names:
                 break
             raise
-        if single.sparse or single.warning:
-            if names:
-                break
+        if names and (single.sparse or single.warning or header.end > near):
+            break
+        if single.sparse or single.warning or header.end > near:
             return single
         if single.stems:
             names.append(header.info.name)

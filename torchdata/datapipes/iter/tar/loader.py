@@ -11,16 +11,17 @@ from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from torchdata.datapipes._base import Stage
 from torchdata.datapipes._io.pairs import type_names
-from torchdata.datapipes.iter.tar.local import Index
-from torchdata.datapipes.iter.tar.reader import COMPRESSIONS, ArchiveReader, Batch, ShardInfo
+from torchdata.datapipes.iter.tar.reader import MODE_NAMES, ArchiveReader, Batch, ShardInfo
 from torchdata.datapipes.iter.tar.samples import member_path, samples_of
+from torchdata.datapipes.iter.tar.shard import ReadHistory
+from torchdata.datapipes.iter.tar.streamed import SpillFile
 from torchdata.datapipes.utils.lengths import declared_length
 
 
 def _compression_in(mode: str) -> str | None:
     """The compression that a mode of `tarfile.open` insists on, if any."""
     match = re.fullmatch(r"r(?:[:|](.*))?", str(mode))
-    if not match or match[1] not in (None, "*", "", *COMPRESSIONS):
+    if not match or match[1] not in (None, "*", "", *MODE_NAMES.values()):
         raise ValueError(f"mode must be 'r:*', 'r:', 'r:gz', 'r:bz2', 'r:xz' or 'r:zst', but it is {mode!r}")
     return None if match[1] in (None, "*") else match[1] or "tar"
 
@@ -46,8 +47,8 @@ class TarArchiveLoader(Stage[tuple[str, StreamWrapper]]):
     """
 
     input_name = "datapipe"
-    _run_state = ("_index", "_skipped")
-    _index: Index | None = None
+    _run_state = ("_history", "_skipped")
+    _history: ReadHistory | None = None
     # The archives given up on, over all passes.
     _skipped = 0
 
@@ -67,13 +68,18 @@ class TarArchiveLoader(Stage[tuple[str, StreamWrapper]]):
         self.length = length
         self.on_error = on_error
 
+    def _learnt(self) -> ReadHistory:
+        self._history = self._history or ReadHistory()
+        return self._history
+
     def _count_skip(self) -> None:
         self._skipped += 1
 
     def _shards(self, items: Iterable[Any]) -> Iterator[tuple[ShardInfo, Generator[Batch, None, None]]]:
-        self._index = self._index or Index()
         on_skip = self._count_skip if self.on_error == "warn" else None
-        reader = ArchiveReader(self._index, _compression_in(self.mode), on_skip)
+        reader = ArchiveReader(
+            self._learnt().index, SpillFile(), mode=_compression_in(self.mode), on_skip=on_skip, eager=bool(on_skip)
+        )
         for item in items:
             if not (isinstance(item, (tuple, list)) and len(item) == 2 and isinstance(item[0], (str, os.PathLike))):
                 raise TypeError(
@@ -109,7 +115,7 @@ class TarArchiveLoader(Stage[tuple[str, StreamWrapper]]):
     def _samples_by_shard(self, items: Iterable[Any]) -> Iterator[Iterator[dict[str, Any]]]:
         """The same for the samples that `webdataset` would make of the members."""
         for shard, batches in self._shards(items):
-            yield samples_of(shard, batches)
+            yield samples_of(shard, batches, self._learnt().warned)
 
     def process_items(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
         for members in self._members_by_shard(items):

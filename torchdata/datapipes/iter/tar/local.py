@@ -205,17 +205,18 @@ class Index:
         known.size += size
         return True
 
-    def listings(self, shard: _TarShard) -> Iterator[Listing]:
-        """The listings of `shard`, each from memory if it is there, and otherwise read when it is asked for."""
+    def listings(self, shard: _TarShard, start: int, stop: int | None) -> Iterator[Listing]:
+        """The listings of `shard` between two offsets: from memory, or else read when they are asked for."""
         known = self._known(shard, shard.status().st_ctime_ns)
-        listing = Listing(0, {})
-        while (offset := listing.end) is not None:
-            if known is not None and offset in known.listings:
-                listing = _unpack(known.listings[offset])
+        listing = Listing(start, {})
+        while (offset := listing.end) is not None and offset != stop:
+            packed = None if known is None else known.listings.get(offset)
+            if packed is not None and (stop is None or (packed[0] is not None and packed[0] <= stop)):
+                listing = _unpack(packed)
             else:
                 with shard.unchecked() as pread:
-                    listing = read_listing(shard, pread, offset, listing.defaults, LISTING_MEMBERS)
-                if known is not None:
+                    listing = read_listing(shard, pread, offset, listing.defaults, LISTING_MEMBERS, stop)
+                if known is not None and packed is None and (stop is None or listing.end is not None):
                     packed, size = _pack(listing)
                     if self._admit(known, size):
                         known.listings[offset] = packed

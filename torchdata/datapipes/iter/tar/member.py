@@ -8,6 +8,8 @@ from typing import Any, Protocol
 
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
+from torchdata.datapipes._io.redaction import shown_key
+
 
 class Source(Protocol):
     """Where a member's bytes are."""
@@ -164,7 +166,7 @@ class _TarMember(StreamWrapper):
         return iter(self.file_obj.readline, b"")
 
     def __repr__(self) -> str:
-        return f"StreamWrapper<{self.name},{'closed' if self.closed else f'{self._span[1]} bytes'}>"
+        return f"StreamWrapper<{shown_key(self.name)},{'closed' if self.closed else f'{self._span[1]} bytes'}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._unread:

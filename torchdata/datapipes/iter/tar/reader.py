@@ -1,8 +1,6 @@
 """Turns one input stream into members, a batch at a time."""
 
-import gzip
 import os
-import re
 import tarfile
 import warnings
 import weakref
@@ -13,18 +11,20 @@ from typing import Any, NamedTuple
 
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from torchdata.datapipes._io.compression import unpack_bz2, unpack_xz
-from torchdata.datapipes._io.member import Chunks
+from torchdata.datapipes._io.compression import compression_of, unpack
+from torchdata.datapipes._io.formats import HEAD_BYTES, what_it_is
 from torchdata.datapipes._io.redaction import shown
-from torchdata.datapipes._io.streams import CHUNK_BYTES, can_seek, is_text, parent_of_members
-from torchdata.datapipes._optional import require
+from torchdata.datapipes._io.sources import source_of
+from torchdata.datapipes._io.streams import can_seek, is_text, parent_of_members
 from torchdata.datapipes.iter.tar.headers import (
     Archive,
     Header,
     Listing,
     in_member,
     listing_of,
+    padded,
     read_listing,
+    read_whole,
     split_names,
     unreadable,
 )
@@ -39,76 +39,30 @@ from torchdata.datapipes.iter.tar.streamed import (
     content_of,
 )
 
-# By the names that `tarfile` gives them in a mode.
-_SIGNATURES = {
-    "gz": rb"\x1f\x8b",
-    "bz2": rb"BZh[1-9]",
-    "xz": rb"\xfd7zXZ\x00|\x5d\x00\x00",
-    "zst": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
-}
-COMPRESSIONS = ("tar", *_SIGNATURES)
-# zstandard puts no bound on what one call returns, and a kilobyte unpacks to 32 MiB at most.
-_ZSTD_READ_BYTES = 1024
-
-
-def compression_of(block: bytes) -> str:
-    """One of `COMPRESSIONS`, given the first 512 bytes."""
-    for name, signature in _SIGNATURES.items():
-        if re.match(signature, block):
-            try:
-                # A member's name can look like a signature.
-                tarfile.TarInfo.frombuf(block, "ascii", "replace")
-            except tarfile.HeaderError:
-                return name
-    return "tar"
-
-
-def _unpack_zstd(source: Any, zstandard: Any) -> Chunks:
-    # zstandard's own stream reader takes a frame that is cut short for a whole one.
-    decompressor, rest = zstandard.ZstdDecompressor(), b""
-    frame: Any = None
-    while data := rest or source.read(_ZSTD_READ_BYTES):
-        frame, rest = frame or decompressor.decompressobj(), b""
-        if chunk := frame.decompress(data):
-            yield chunk
-        if frame.eof:
-            frame, rest = None, frame.unused_data
-    if frame is not None:
-        raise EOFError("the compressed data ends early")
-
-
-def unpacker(compression: str, source: Any, path: str) -> Callable[[int], bytes]:
-    """A function that gives the next decompressed bytes of `source`, for a `StreamedArchive`."""
-    if compression == "gz":
-        file = gzip.GzipFile(fileobj=source, mode="rb")
-        # Unlike `read`, this hands over the sound bytes before a cut.
-        return lambda size: file.read1(CHUNK_BYTES)
-    if compression == "zst":
-        chunks = _unpack_zstd(source, require("zstandard", extra="zstd", needed_by=f"load_from_tar, for {path},"))
-    else:
-        chunks = unpack_bz2(source) if compression == "bz2" else unpack_xz(source)
-    return lambda size: next(chunks, b"")
+# For each compression, its name in a mode of `tarfile.open`.
+MODE_NAMES = {None: "tar", "gzip": "gz", "bz2": "bz2", "xz": "xz", "zstd": "zst"}
+# So that `buffered_listing` finds many members. Damage in these bytes is still reported only once it is reached.
+_BUFFER_BYTES = 1 << 18
 
 
 class ShardInfo:
-    """What is learnt about one archive while it is read. An archive that is read twice has two of these."""
+    """One reading of one archive, or of its bytes from `start` to `stop`, and what is learnt meanwhile."""
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, path: str, start: int = 0, stop: int | None = None) -> None:
+        self.path, self.start, self.stop = path, start, stop
         # What goes before a member's name in its path.
         self.folder = os.path.normpath(os.path.join(path, "x"))[:-1]
         # The key of the last sample before damage, which may have had more members.
         self.cut_key: str | None = None
-
-
-# So that `buffered_listing` finds many members. Damage in these bytes is still reported only once it is reached.
-_UNPACK_AHEAD = 1 << 18
+        # False once it is known that a reader cannot start at every member.
+        self.is_seekable = True
 
 
 class Batch(NamedTuple):
     stems: Sequence[str]
     extensions: Sequence[str]
-    members: list[_TarMember]
+    # Each member as a stream; from `ArchiveReader.offsets`, the offset at which it begins.
+    members: list[Any]
 
 
 def _unwrapped(stream: Any) -> Any:
@@ -140,8 +94,8 @@ def _with_members(path: str, listings: Iterator[Listing]) -> Iterator[Listing]:
             warnings.warn(f"The tar archive {path} {listing.warning}", stacklevel=1)
 
 
-def _streamed_listings(archive: StreamedArchive, opened: tarfile.TarFile | None) -> Iterator[Listing]:
-    listing = Listing(0, {})
+def _streamed_listings(archive: StreamedArchive, shard: ShardInfo, opened: tarfile.TarFile | None) -> Iterator[Listing]:
+    listing = Listing(shard.start, {})
     if opened is not None:
         # Still at 0 if the first header was the end marker.
         first = opened.next() if opened.offset else None
@@ -150,27 +104,74 @@ def _streamed_listings(archive: StreamedArchive, opened: tarfile.TarFile | None)
         yield (listing := listing_of(archive, Header(first, opened.offset, dict(opened.pax_headers or {}))))
     while listing.end is not None:
         ready = None if listing.defaults else buffered_listing(archive, listing.end)
-        yield (listing := ready or read_listing(archive, archive.pread, listing.end, listing.defaults, 1))
+        yield (listing := ready or read_listing(archive, archive.pread, listing.end, listing.defaults, 1, shard.stop))
+
+
+def _streamed(path: str, file: Any, shard: ShardInfo) -> StreamedArchive:
+    if shard.start:
+        file.seek(shard.start)
+    if source_of(file) is not None:
+        return StreamedArchive(path, file.read, shard.start, shard.stop, ahead=_BUFFER_BYTES)
+    # Any other stream may be live, or lose what it has read when it fails, so it gives more only if that is at hand.
+    # A `read1` from a base class would bypass what a subclass does in `read`.
+    owner = next((cls for cls in type(file).__mro__ if "read" in vars(cls)), object)
+    if "read1" in vars(owner) and "read" not in getattr(file, "__dict__", ()):
+        return StreamedArchive(path, file.read1, shard.start, shard.stop, ahead=_BUFFER_BYTES)
+    return StreamedArchive(path, file.read, shard.start, shard.stop)
+
+
+def _head_of(archive: Archive) -> bytes:
+    head = archive.pread(HEAD_BYTES, 0)
+    if len(head) < HEAD_BYTES:
+        # Raises if the stream has failed, and not ended.
+        archive.pread(1, len(head))
+    return head
+
+
+def _unpacked(
+    archive: _TarShard | StreamedArchive, file: Any, shard: ShardInfo, mode: str | None
+) -> _TarShard | StreamedArchive:
+    """`archive` without its compression, if it has one. A file of another known format is refused by its name."""
+    path, head = archive.path, _head_of(archive)
+    compression = compression_of(head)
+    found = MODE_NAMES.get(compression, compression)
+    if compression:
+        if shard.stop is not None:
+            raise unreadable(path, 0, "it is compressed, so it cannot be read in parts. Index it again.")
+        shard.is_seekable = False
+        chunks = unpack(StreamedFile(archive) if isinstance(archive, StreamedArchive) else file, compression, path)
+        archive = StreamedArchive(
+            f"{path} (decompressed)", lambda size: next(chunks, b""), ahead=_BUFFER_BYTES, fills=True
+        )
+        head = _head_of(archive)
+    if head and (reason := what_it_is(head, "tar")):
+        raise unreadable(archive.path, 0, f"it is not a tar archive: {reason}")
+    if mode not in (None, found):
+        raise unreadable(path, 0, f"its format is {found!r}, but `mode` asks for {mode!r}. Use mode='r:*'.")
+    return archive
 
 
 class ArchiveReader:
-    """Reads the archives of one pass.
+    """Reads archives. `mode` is the compression to insist on, if any, as a value of `MODE_NAMES`.
 
-    `compression` is the one to insist on, if any. With `on_skip`, damage is a warning that ends the archive and calls
-    `on_skip`, and no member is given out before all its bytes are there.
+    With `on_skip`, damage ends an archive with a warning and a call of `on_skip`. With `eager`, no member is given out
+    before all its bytes are there.
     """
 
-    def __init__(self, index: Index, compression: str | None, on_skip: Callable[[], None] | None) -> None:
-        self._index, self._compression, self._on_skip = index, compression, on_skip
-        self._spill = SpillFile()
+    def __init__(
+        self, index: Index, spill: SpillFile, *, mode: str | None, on_skip: Callable[[], None] | None, eager: bool
+    ) -> None:
+        self._index, self._spill, self._mode, self._on_skip, self._eager = index, spill, mode, on_skip, eager
 
-    def _open(self, path: str, stream: Any) -> tuple[_TarShard | StreamedArchive, tarfile.TarFile | None]:
-        """The uncompressed archive, and the `TarFile` that has taken its first header if that cannot be read again."""
-        file, expected = _unwrapped(stream), self._compression
+    def _open(self, shard: ShardInfo, stream: Any) -> tuple[_TarShard | StreamedArchive, Iterator[Listing]]:
+        """The uncompressed archive in `stream`, and its listings."""
+        path, file, mode = shown(shard.path), _unwrapped(stream), self._mode
         if isinstance(file, tarfile.TarFile):
-            opened, file, expected = file, _unwrapped(file.fileobj), None
+            opened, file, mode = file, _unwrapped(file.fileobj), None
             if not can_seek(file):
-                return StreamedArchive(path, file.read, file.tell()), opened
+                # Its first header cannot be read again.
+                streamed = StreamedArchive(path, file.read, file.tell())
+                return streamed, _streamed_listings(streamed, shard, opened)
             file.seek(0)
         if getattr(file, "closed", False):
             raise ValueError(f"load_from_tar got {path} already closed. Open it anew for each pass.")
@@ -179,20 +180,18 @@ class ArchiveReader:
                 f"load_from_tar needs a binary stream, but {path} came with a {type(file).__name__}. "
                 "Open files with open_files(mode='b')."
             )
-        archive = local_shard(path, file) or StreamedArchive(path, file.read)
-        found = compression_of(archive.pread(tarfile.BLOCKSIZE, 0))
-        if expected not in (None, found):
-            raise unreadable(path, 0, f"its format is {found!r}, but `mode` asks for {expected!r}. Use mode='r:*'.")
-        if found == "tar":
-            return archive, None
-        packed = StreamedFile(archive) if isinstance(archive, StreamedArchive) else file
-        return StreamedArchive(f"{path} (decompressed)", unpacker(found, packed, path), ahead=_UNPACK_AHEAD), None
+        archive = local_shard(path, file) or _streamed(path, file, shard)
+        if shard.start == 0 and shard.stop != 0:
+            archive = _unpacked(archive, file, shard, mode)
+        if isinstance(archive, _TarShard):
+            return archive, self._index.listings(archive, shard.start, shard.stop)
+        return archive, _streamed_listings(archive, shard, None)
 
     def _content(self, archive: Archive, listing: Listing) -> Source:
         name = listing.stems[0] + listing.extensions[0]
         try:
             content = content_of(archive, listing.offsets[0], listing.sizes[0], name, self._spill)
-            if self._on_skip and isinstance(content, LazyContent):
+            if self._eager and isinstance(content, LazyContent):
                 content.detach()
         except tarfile.ReadError as error:
             in_member(error, name)
@@ -204,25 +203,47 @@ class ArchiveReader:
         batches = self._batches(shard, stream)
         return batches if self._on_skip is None else _until_damage(shard, batches, self._on_skip)
 
+    def offsets(self, shard: ShardInfo, stream: Any) -> Generator[Batch, None, None]:
+        """The same with offsets in place of members, so that nothing is kept. `stream` stays open."""
+        batches = self._offsets(shard, stream)
+        return batches if self._on_skip is None else _until_damage(shard, batches, self._on_skip)
+
+    def _offsets(self, shard: ShardInfo, stream: Any) -> Generator[Batch, None, None]:
+        archive, listings = self._open(shard, stream)
+        start = shard.start
+        for listing in _with_members(shown(shard.path), listings):
+            # A reader that started later would miss the global PAX header.
+            shard.is_seekable &= not listing.defaults
+            ends = [offset + size for offset, size in zip(listing.offsets, listing.sizes, strict=True)]
+            if isinstance(archive, StreamedArchive) and not listing.contents and listing.sizes[0]:
+                name = listing.stems[0] + listing.extensions[0]
+                try:
+                    read_whole(archive, 1, ends[0] - 1, f"the member {name!r}")
+                except tarfile.ReadError as error:
+                    raise in_member(error, name) from error.__cause__
+            yield Batch(listing.stems, listing.extensions, [start, *map(padded, ends[:-1])])
+            start = listing.end or 0
+
     def _batches(self, shard: ShardInfo, stream: Any) -> Generator[Batch, None, None]:
-        folder, path = shard.folder, shown(shard.path)
+        folder = shard.folder
         cleanup = ExitStack()
         cleanup.enter_context(parent_of_members(stream))
         # The member that has yet to take all its bytes from the stream.
         lazy: weakref.ref[LazyContent] | None = None
         try:
-            archive, opened = self._open(path, stream)
+            archive, listings = self._open(shard, stream)
+            listings = _with_members(shown(shard.path), listings)
             if isinstance(archive, _TarShard):
                 cleanup.close()
-                for listing in _with_members(path, self._index.listings(archive)):
+                for listing in listings:
                     yield _batch(folder, listing, repeat(archive), listing.offsets)
                 return
-            for listing in _with_members(path, _streamed_listings(archive, opened)):
+            for listing in listings:
                 if listing.contents:
                     yield _batch(folder, listing, map(_TarBytes, listing.contents), repeat(0))
                     continue
                 content: Any = self._content(archive, listing)
-                if isinstance(content, LazyContent) and not self._on_skip:
+                if isinstance(content, LazyContent) and not self._eager:
                     lazy = weakref.ref(content)
                 batch, content = _batch(folder, listing, [content], [0]), None
                 yield batch

@@ -7,8 +7,10 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable
+from tarfile import BLOCKSIZE
 from typing import Any
 
+from torchdata.datapipes._io.redaction import Redaction
 from torchdata.datapipes.iter.tar.headers import Archive, Listing, read_whole, scan, split_names, unreadable
 from torchdata.datapipes.iter.tar.member import _TarBytes
 
@@ -18,15 +20,24 @@ _MAX_READ_BYTES = 1 << 20
 class StreamedArchive:
     """Reads by position, where no read starts before the previous one.
 
-    `read(size)` gives the stream's next bytes, more or fewer than `size`, and none only at its end. Each refill
-    asks for `ahead` bytes more than are needed.
+    `read(size)` gives the stream's next bytes, more or fewer than `size`, and none only at its end. It is asked for
+    `ahead` bytes more than are needed, but for none past `stop`. With `fills`, it is asked until those have all come.
     """
 
-    def __init__(self, path: str, read: Callable[[int], Any], position: int = 0, ahead: int = 0) -> None:
+    def __init__(
+        self,
+        path: str,
+        read: Callable[[int], Any],
+        position: int = 0,
+        stop: int | None = None,
+        *,
+        ahead: int = 0,
+        fills: bool = False,
+    ) -> None:
         self.path = path
-        self.size = sys.maxsize
+        self.size = sys.maxsize if stop is None else stop
         self._read = read
-        self._ahead = ahead
+        self._ahead, self._fills = ahead, fills
         self._buffer = b""
         # Where the stream is, which is the end of the buffer.
         self._position = position
@@ -34,9 +45,10 @@ class StreamedArchive:
 
     def _refill(self, offset: int, end: int) -> None:
         parts = [self._buffer[offset - self._position :]] if offset < self._position else []
+        wanted = end + self._ahead
         try:
-            while self._position < min(end, self.size):
-                chunk = self._read(min(end - self._position, _MAX_READ_BYTES))
+            while self._position < min(wanted if self._fills else end, self.size):
+                chunk = self._read(min(wanted, self.size, self._position + _MAX_READ_BYTES) - self._position)
                 if not len(chunk):
                     self.size = self._position
                 elif self._position + len(chunk) > offset:
@@ -51,22 +63,22 @@ class StreamedArchive:
             self._buffer = b"".join(parts)
 
     def pread(self, size: int, offset: int) -> bytes:
-        if offset + size > self._position and self._failure is None:
-            self._refill(offset, offset + size + self._ahead)
+        if self._position < min(offset + size, self.size) and self._failure is None:
+            self._refill(offset, offset + size)
         if offset < self._position:
             start = len(self._buffer) - (self._position - offset)
             return self._buffer[start : start + size]
         if self._failure is None:
             return b""
-        reason = str(self._failure).rstrip(".")
+        reason = Redaction().scrub(str(self._failure)).rstrip(".")
         if isinstance(self._failure, tarfile.ReadError) and self.path in reason:
             raise tarfile.ReadError(f"{reason}.") from self._failure
         reason = f"{type(self._failure).__name__}: {reason}. If it is damaged, download or write it again."
         raise unreadable(self.path, self._position, reason) from self._failure
 
-    def buffered(self, offset: int) -> tuple[bytes, int]:
-        """The bytes that have been taken from the stream, and where `offset` is or would be among them."""
-        return self._buffer, len(self._buffer) - (self._position - offset)
+    def buffered(self) -> tuple[bytes, int]:
+        """The bytes that were last taken from the stream, and the offset of the first of them."""
+        return self._buffer, self._position - len(self._buffer)
 
 
 class StreamedFile:
@@ -105,6 +117,7 @@ class SpillFile:
         self._pages = 0
         self._free: list[int] = []
         self._lock = threading.Lock()
+        self.pid = os.getpid()
 
     def store(self, data: bytes) -> int:
         """Write one page, and return its offset."""
@@ -189,12 +202,13 @@ _MAX_MEMBERS = 256
 
 def buffered_listing(archive: StreamedArchive, offset: int) -> Listing | None:
     """The members from `offset` on that need no further read, with their contents, if there are any."""
-    buffer, start = archive.buffered(offset)
-    names: list[str] = []
-    starts: list[int] = []
-    sizes: list[int] = []
+    buffer, base = archive.buffered()
+    found: tuple[list[str], list[int], list[int]] = ([], [], [])
     # A larger member belongs in the spill file.
-    limit = min(len(buffer), start + PAGE_BYTES)
-    end = scan(lambda size, at: buffer[at : at + size], start, limit, _MAX_MEMBERS, names, starts, sizes)
-    contents = [buffer[at : at + size] for at, size in zip(starts, sizes, strict=True)]
-    return Listing(offset + end - start, {}, *split_names(names), sizes=sizes, contents=contents) if names else None
+    limit = min(base + len(buffer) & -BLOCKSIZE, offset + PAGE_BYTES)
+    end = scan(None, offset, limit, _MAX_MEMBERS, found, buffer, base)
+    names, offsets, sizes = found
+    if not names:
+        return None
+    contents = [buffer[at - base : at - base + size] for at, size in zip(offsets, sizes, strict=True)]
+    return Listing(end, {}, *split_names(names), offsets, sizes, contents=contents)
