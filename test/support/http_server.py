@@ -17,6 +17,8 @@ class Resource:
     # "ETag", "Last-Modified" or None.
     validator: str | None = "ETag"
     ranges: bool = True
+    # A longer range is answered with its start.
+    longest_range: int | None = None
     # "length", "chunked", or "close" for a body that ends with the connection.
     framing: str = "length"
     # For each of the next replies, the count of bytes after which the connection drops.
@@ -57,10 +59,12 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if resource.validator:
             headers[resource.validator] = version
         wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
-        if wanted and resource.ranges and self.headers.get("If-Range", version) == version:
-            first, last = int(wanted[1]), int(wanted[2] or len(body) - 1)
-            headers["Content-Range"] = f"bytes {first}-{last}/{len(body)}"
-            body, status = body[first : last + 1], 206
+        if wanted and status == 200 and resource.ranges and self.headers.get("If-Range", version) == version:
+            first, last = int(wanted[1]), min(int(wanted[2] or len(body)), len(body) - 1)
+            last = min(last, first + (resource.longest_range or len(body)) - 1)
+            if first < len(body):
+                headers["Content-Range"] = f"bytes {first}-{last}/{len(body)}"
+            body, status = body[first : last + 1], 206 if first < len(body) else 416
         framings = {"length": ("Content-Length", len(body)), "chunked": ("Transfer-Encoding", "chunked")}
         self.send_response(status)
         for name, value in [*headers.items(), framings.get(resource.framing, ("Connection", "close"))]:
@@ -80,6 +84,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 
 class Server(http.server.ThreadingHTTPServer):
+    request_queue_size = 128
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"

@@ -133,7 +133,8 @@ class IterDataPipe(data.IterDataPipe[_T_co]):
         """Joins runs of `(path, line)` into `(path, paragraph)`. An empty line or another path ends a
         paragraph."""
     def list_files_by_ais(self, url: str, length: int = -1) -> IterDataPipe[Any]:
-        """Yield the URL of every object whose own starts with an input, such as "ais://bucket/folder/"."""
+        """Yield the URL of every object whose own starts with an input, such as "ais://bucket/folder/",
+        sorted."""
     def list_files_by_fsspec(self, masks: Masks = "", **kwargs: Any) -> IterDataPipe[Any]:
         """Yield the URLs in each folder of `root`, sorted; a file is yielded as given. `kwargs` go to the file
         system."""
@@ -152,8 +153,11 @@ class IterDataPipe(data.IterDataPipe[_T_co]):
         region: str = "",
         buffer_size: int | None = None,
         multi_part_download: bool | None = None,
+        *,
+        skip_on_error: bool = False,
+        max_consecutive_failures: int = ...,
     ) -> IterDataPipe[Any]:
-        """Download each "s3://bucket/key" and yield `(url, stream)`. The stream can seek."""
+        """Yield `(url, stream)` for each "s3://bucket/key". The stream can seek."""
     def load_from_bz2(self, length: int = -1) -> IterDataPipe[Any]:
         """Yields `(path without ".bz2", decompressed stream)` for each `(path, binary stream)`."""
     def load_from_rar(self, *, length: int = -1) -> IterDataPipe[Any]:
@@ -208,7 +212,13 @@ class IterDataPipe(data.IterDataPipe[_T_co]):
     ) -> IterDataPipe[Any]:
         """Begin stages that run only for inputs which are not yet cached. `end_caching` must follow them."""
     def open_files_by_fsspec(
-        self, mode: str = "r", *, kwargs_for_open: dict[str, Any] | None = None, **kwargs: Any
+        self,
+        mode: str = "r",
+        *,
+        kwargs_for_open: dict[str, Any] | None = None,
+        skip_on_error: bool = False,
+        max_consecutive_failures: int = ...,
+        **kwargs: Any,
     ) -> IterDataPipe[Any]:
         """Yield `(url, stream)` for each URL. `kwargs` go to the file system and `kwargs_for_open` to its
         `open`."""
@@ -249,13 +259,19 @@ class IterDataPipe(data.IterDataPipe[_T_co]):
     ) -> Any:
         """Split the source into a list of pipes, one per key of `weights`, or into the one pipe for the key
         `target`."""
-    def read_from_gdrive(self, *, timeout: Any = None, skip_on_error: bool = False, **kwargs: Any) -> IterDataPipe[Any]:
+    def read_from_gdrive(
+        self, *, timeout: Any = None, skip_on_error: bool = False, max_consecutive_failures: int = ..., **kwargs: Any
+    ) -> IterDataPipe[Any]:
         """Yield `(file name, stream)` for each Google Drive link, confirming the virus-scan page of a large
         file."""
-    def read_from_http(self, timeout: Any = None, skip_on_error: bool = False, **kwargs: Any) -> IterDataPipe[Any]:
+    def read_from_http(
+        self, timeout: Any = None, skip_on_error: bool = False, *, max_consecutive_failures: int = ..., **kwargs: Any
+    ) -> IterDataPipe[Any]:
         """Yield `(url, stream)` for each URL. Other keyword arguments, such as `headers`, go to
         `requests.get`."""
-    def read_from_remote(self, *, timeout: Any = None, skip_on_error: bool = False, **kwargs: Any) -> IterDataPipe[Any]:
+    def read_from_remote(
+        self, *, timeout: Any = None, skip_on_error: bool = False, max_consecutive_failures: int = ..., **kwargs: Any
+    ) -> IterDataPipe[Any]:
         """Read Google Drive links as `GDriveReader` does, and other URLs as `HttpReader` does."""
     def readlines(
         self,

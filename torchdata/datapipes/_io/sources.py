@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from torchdata.datapipes._io.streams import unwrapped
 
 READ_AHEAD_VARIABLE = "TORCHDATA_READ_AHEAD_BYTES"
-_DEFAULT_READ_AHEAD_BYTES = 64 << 20
+_DEFAULT_READ_AHEAD_BYTES = 96 << 20
 
 
 class ByteSource(Protocol):

@@ -14,5 +14,5 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def resume_without_pauses(monkeypatch):
-    monkeypatch.setattr("torchdata.datapipes.iter.storage.download._PAUSES_SECONDS", (0, 0, 0, 0))
+def short_retries(monkeypatch):
+    monkeypatch.setenv("TORCHDATA_RETRY_SECONDS", "0.2")

@@ -91,6 +91,11 @@ def test_resuming_without_a_validator_compares_the_bytes(server):
     assert opened(server.add("/a", Resource(DATA, validator=None, drops=[1000, 500, 2000]))).read() == DATA
 
 
+@pytest.mark.parametrize("framing", ["length", "chunked"])
+def test_a_server_without_ranges_is_read_again_from_the_start(server, framing):
+    assert opened(server.add("/a", Resource(DATA, ranges=False, framing=framing, drops=[1000, 50]))).read() == DATA
+
+
 def test_a_range_that_the_user_asked_for_is_resumed(server):
     url = server.add("/a", Resource(DATA, drops=[100]))
     assert opened(url, headers={"Range": "bytes=50-999"}).read() == DATA[50:1000]
@@ -99,8 +104,8 @@ def test_a_range_that_the_user_asked_for_is_resumed(server):
 @pytest.mark.parametrize(
     ("behaviour", "reason"),
     [
-        ({"ranges": False}, "does not serve ranges"),
-        ({"ranges": False, "framing": "chunked"}, "does not serve ranges"),
+        ({"ranges": False, "next_body": DATA[::-1]}, "has changed"),
+        ({"ranges": False, "next_body": DATA[::-1], "validator": None, "framing": "chunked"}, "has changed"),
         ({"next_body": DATA[::-1]}, "has changed"),
         ({"next_body": DATA[::-1], "validator": "Last-Modified"}, "has changed"),
         ({"next_body": DATA[::-1], "validator": None}, "has changed"),
@@ -119,7 +124,7 @@ def test_a_download_that_cannot_resume_fails_by_name_at_every_read(server, behav
 
 
 def test_a_silent_server_times_out_by_default(server, monkeypatch):
-    monkeypatch.setattr("torchdata.datapipes.iter.storage.http_client.DEFAULT_TIMEOUT_SECONDS", 0.1)
+    monkeypatch.setattr("torchdata.datapipes._io.http_client.DEFAULT_TIMEOUT_SECONDS", 0.1)
     with pytest.raises(requests.Timeout, match=r"/a: timed out"):
         opened(server.add("/a", lambda _: server.stopping.wait() and None))
 

@@ -32,8 +32,7 @@ def test_odd_keys_and_empty_objects(request):
 
 
 @pytest.mark.parametrize("multi_part", [True, False])
-def test_a_large_object_goes_to_a_file_that_can_seek(request, monkeypatch, multi_part):
-    monkeypatch.setattr("torchdata.datapipes.iter.storage.s3._MULTI_PART_BYTES", 1 << 20)
+def test_a_large_object_can_seek(request, multi_part):
     data = random.Random(0).randbytes(9 << 20)
     s3_bucket(request, {"big": data})
     stream = load("s3://bucket/big", buffer_size=1 << 20, multi_part_download=multi_part)

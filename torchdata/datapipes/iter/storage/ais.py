@@ -8,10 +8,12 @@ from torch.utils.data import IterDataPipe, functional_datapipe
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from torchdata.datapipes._base import T_co
+from torchdata.datapipes._io.http_client import resumable_body
 from torchdata.datapipes._io.redaction import Redaction
+from torchdata.datapipes._io.retries import Target
+from torchdata.datapipes._io.source_streams import SourceStream
 from torchdata.datapipes._optional import require
 from torchdata.datapipes.iter.storage.clients import ClientStage, split_object_url
-from torchdata.datapipes.iter.storage.http_client import resumable_body
 from torchdata.datapipes.utils.lengths import SameLength, declared_length
 
 _PROVIDERS = ("ais", "aws", "s3", "gcp", "gs", "azure", "oci")
@@ -34,13 +36,16 @@ class _AISStage(ClientStage[T_co]):
     def _sdk(self) -> Any:
         return require("aistore.sdk", extra="ais", needed_by=type(self).__name__)
 
+    def _target(self, url: str) -> Target:
+        return Target(url, {"endpoint": self._url}, host=self._url)
+
     def _connect(self) -> Any:
         return self._sdk().Client(self._url)
 
 
 @functional_datapipe("list_files_by_ais")
 class AISFileLister(_AISStage[str]):
-    """Yield the URL of every object whose own starts with an input, such as "ais://bucket/folder/".
+    """Yield the URL of every object whose own starts with an input, such as "ais://bucket/folder/", sorted.
 
     >>> shards = IterableWrapper(["ais://bucket/train/"]).list_files_by_ais("http://127.0.0.1:8080", length=8)
     >>> len(shards)
@@ -54,12 +59,15 @@ class AISFileLister(_AISStage[str]):
         for root in items:
             provider, name, prefix = split_object_url(root, _PROVIDERS, self, needs_key=False)
             position: dict[str, str] = {}
+            keys: list[str] = []
             # The SDK's own iterator fails on an empty page that is not the last.
             while position.get("continuation_token") != "":
                 with Redaction(self._url):
-                    page = self.client.bucket(name, provider).list_objects(prefix=prefix, **position)
+                    bucket = self.client.bucket(name, provider)
+                    page = self._target(root).call(partial(bucket.list_objects, prefix=prefix, **position))
                 position = {"uuid": page.uuid, "continuation_token": page.continuation_token}
-                yield from (f"{provider}://{name}/{entry.name}" for entry in page.entries)
+                keys += (entry.name for entry in page.entries if not entry.name.endswith("/"))
+            yield from (f"{provider}://{name}/{key}" for key in sorted(keys))
 
     def __len__(self) -> int:
         return declared_length(self, self.length)
@@ -81,8 +89,9 @@ class AISFileLoader(_AISStage[tuple[str, StreamWrapper]], SameLength[tuple[str, 
             provider, bucket, key = split_object_url(url, _PROVIDERS, self, needs_key=True)
             with Redaction(self._url):
                 get = partial(_get, self.client.bucket(bucket, provider).object(key))
-                body = resumable_body(url, get({}), get)
-            yield url, StreamWrapper(body)
+                target = self._target(url)
+                body = resumable_body(target, target.call(partial(get, {})), get)
+            yield url, StreamWrapper(SourceStream(body))
 
 
 def _get(ais_object: Any, headers: dict[str, str]) -> Any:

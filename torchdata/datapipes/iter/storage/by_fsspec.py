@@ -2,9 +2,7 @@
 
 import io
 import os
-import posixpath
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,22 +10,22 @@ from torch.utils.data import IterDataPipe, functional_datapipe
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from torchdata.datapipes._base import Stage
+from torchdata.datapipes._io.fsspec_files import forget_listing, locate, names_in, ranged_source, save, url_of
+from torchdata.datapipes._io.http_client import HttpClient
 from torchdata.datapipes._io.redaction import Redaction
-from torchdata.datapipes._io.writing import destination, draft_name, gathered, replacing, write_data, write_mode
+from torchdata.datapipes._io.retries import Target
+from torchdata.datapipes._io.source_streams import SourceStream
+from torchdata.datapipes._io.stores import file_errors
+from torchdata.datapipes._io.writing import destination, write_mode
 from torchdata.datapipes.iter.storage.listing import Masks, matches, roots_pipe
-from torchdata.datapipes.iter.storage.opening import opened
+from torchdata.datapipes.iter.storage.opening import DEFAULT_MOST_FAILURES, SkippingOpener, read_mode, redacted
 from torchdata.datapipes.utils.lengths import SameLength
 
-# File systems that show a file while it is written, and rename over another cheaply.
-_RENAMING = frozenset({"memory", "sftp", "hdfs"})
 _OPTIONS = ("kwargs_for_connection", "kwargs_for_open")
-
-
-def _locate(url: Any, options: dict[str, Any]) -> tuple[Any, str]:
-    import fsspec
-
-    # fsspec keeps one client for each set of options and each process.
-    return fsspec.core.url_to_fs(os.fspath(url), **options)
+# Any other option of `open`, such as `cache_type` or `compression`, says how the user wants fsspec to read.
+_TEXT_OPTIONS = frozenset({"encoding", "errors", "newline"})
+# What callers read from fsspec's own files.
+_FILE_ATTRIBUTES = ("fs", "path", "size", "details", "full_name")
 
 
 @functional_datapipe("list_files_by_fsspec")
@@ -51,37 +49,27 @@ class FSSpecFileLister(Stage[str]):
 
     def process_items(self, items: Iterable[Any]) -> Iterator[str]:
         for root in map(os.fspath, items):
-            with Redaction(root, self.kwargs_for_connection):
-                fs, path = _locate(root, self.kwargs_for_connection)
-                names = None if fs.isfile(path) else sorted(fs.ls(path, detail=False))
+            target = Target(root, self.kwargs_for_connection)
+            with target.redaction:
+                fs, path = target.call(partial(locate, root, self.kwargs_for_connection))
+                names = target.call(partial(names_in, fs, path))
             if names is None:
                 yield root
             else:
-                yield from (_url_of(name, root, path) for name in names if matches(name, self.masks))
-
-
-def _url_of(name: str, root: str, path: str) -> str:
-    """The URL of `name`, which the file system listed in the folder `path`, whose URL is `root`."""
-    links = root.split("::")
-    # In a chain such as "simplecache::zip://folder::s3://bucket/a.zip", the first link with a path holds the folder.
-    index = next((index for index, link in enumerate(links) if "://" in link), len(links) - 1)
-    scheme, separator, rest = links[index].partition("://")
-    if separator and "://" not in name:
-        rest, folder = rest.rstrip("/"), path.strip("/")
-        # Some file systems leave the host and the user out of their paths.
-        host = rest.removesuffix(folder).rstrip("/") if rest.endswith(folder) else ""
-        name = f"{scheme}://{host}/{name.lstrip('/')}" if host else f"{scheme}://{name}"
-    links[index] = name
-    return "::".join(links)
+                yield from (url_of(name, root, path) for name in names if matches(name, self.masks))
 
 
 @functional_datapipe("open_files_by_fsspec")
-class FSSpecFileOpener(SameLength[tuple[str, StreamWrapper]]):
+class FSSpecFileOpener(SkippingOpener):
     """Yield `(url, stream)` for each URL. `kwargs` go to the file system and `kwargs_for_open` to its `open`.
 
     >>> urls = IterableWrapper([("memory://greeting", "hello")]).save_by_fsspec()
     >>> [(url, stream.read()) for url, stream in urls.open_files_by_fsspec("rb")]
     [('memory://greeting', b'hello')]
+
+    Files on object stores are fetched ahead in parallel ranges, with retries, unless `kwargs_for_open` sets more than
+    how to decode text. With `skip_on_error`, a file that cannot be opened is a warning, until
+    `max_consecutive_failures` in a row.
     """
 
     _unlisted = _OPTIONS
@@ -92,22 +80,67 @@ class FSSpecFileOpener(SameLength[tuple[str, StreamWrapper]]):
         mode: str = "r",
         *,
         kwargs_for_open: dict[str, Any] | None = None,
+        skip_on_error: bool = False,
+        max_consecutive_failures: int = DEFAULT_MOST_FAILURES,
         **kwargs: Any,
     ) -> None:
         self.source_datapipe = source_datapipe
         self.mode = mode
         self.kwargs_for_open = kwargs_for_open or {}
         self.kwargs_for_connection = kwargs
+        self._set_skipping(skip_on_error, max_consecutive_failures)
 
-    def process_items(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
-        for url in items:
-            redaction = Redaction(url, self.kwargs_for_connection, self.kwargs_for_open)
-            with redaction:
-                fs, path = _locate(url, self.kwargs_for_connection)
-            stream = opened(partial(fs.open, path, **self.kwargs_for_open), self.mode, redaction)
-            # The file system of an archive closes its files when it is dropped.
-            vars(stream)["_file_system"] = fs
-            yield url, stream
+    def _opener(self) -> Callable[[Any], tuple[Any, StreamWrapper]]:
+        return partial(self._open, HttpClient(None, self.kwargs_for_connection))
+
+    def _open(self, http: HttpClient, url: Any) -> tuple[Any, StreamWrapper]:
+        target, mode = Target(url, self.kwargs_for_connection, self.kwargs_for_open), read_mode(self.mode)
+        with target.redaction:
+            fs, path = target.call(partial(locate, url, self.kwargs_for_connection))
+            plain = mode in ("r", "rt", "rb") and self.kwargs_for_open.keys() <= _TEXT_OPTIONS
+            is_http = type(fs).__module__ == "fsspec.implementations.http"
+            stream = None
+            if plain and is_http and fs.storage_options.keys() <= {"headers"}:
+                # fsspec's own files do not tell whether the server serves ranges.
+                with file_errors():
+                    source = http.open(path)
+                stream = SourceStream(source, seekable=True, copy_limit=None if source.serves_ranges else 0)
+                vars(stream).update(fs=fs, path=path, size=source.size)
+            else:
+                file = target.call(partial(_open_fresh, fs, path, mode, self.kwargs_for_open))
+                if plain and not is_http:
+                    stream = _reading_ahead(url, self.kwargs_for_connection, fs, file)
+            if stream is None:
+                wrapper = redacted(file, target.redaction)
+            else:
+                wrapper = StreamWrapper(stream if mode == "rb" else io.TextIOWrapper(stream, **self.kwargs_for_open))
+        # The file system of an archive closes its files when it is dropped.
+        vars(wrapper)["_file_system"] = fs
+        return url, wrapper
+
+
+def _open_fresh(fs: Any, path: str, mode: str, options: dict[str, Any]) -> Any:
+    # A size from an earlier listing would cut a file that has grown since.
+    forget_listing(fs, path)
+    return fs.open(path, mode, **options)
+
+
+def _reading_ahead(url: Any, options: dict[str, Any], fs: Any, file: Any) -> SourceStream | None:
+    """A stream to take the place of `file`, if that is one that fsspec fetches by range and does not cache."""
+    from fsspec.spec import AbstractBufferedFile
+
+    binary = file.buffer if isinstance(file, io.TextIOWrapper) else file
+    if not isinstance(binary, AbstractBufferedFile) or binary.fs is not fs or not isinstance(binary.size, int):
+        return None
+    try:
+        info = binary.details
+    except NotImplementedError:
+        return None
+    if binary is not file:
+        file.detach()
+    stream = SourceStream(ranged_source(url, options, {**info, "size": binary.size}, binary), seekable=True)
+    vars(stream).update({name: getattr(binary, name) for name in _FILE_ATTRIBUTES if hasattr(binary, name)})
+    return stream
 
 
 @functional_datapipe("save_by_fsspec")
@@ -142,47 +175,5 @@ class FSSpecSaver(SameLength[str]):
         for item in items:
             url, data = destination(item, self.filepath_fn, self)
             with Redaction(url, self.kwargs_for_connection, self.kwargs_for_open):
-                self._save(url, data)
+                save(url, data, self.mode, self.kwargs_for_connection, self.kwargs_for_open)
             yield url
-
-    def _save(self, url: Any, data: Any) -> None:
-        from fsspec.core import get_compression
-
-        fs, path = _locate(url, self.kwargs_for_connection)
-        options = dict(self.kwargs_for_open)
-        if "compression" in options:
-            # A draft's name would not tell it.
-            options["compression"] = get_compression(path, options["compression"])
-        protocols = {fs.protocol} if isinstance(fs.protocol, str) else set(fs.protocol)
-        if "w" in self.mode and "file" in protocols:
-            with replacing(path) as draft, fs.open(draft, self.mode, **options) as file:
-                write_data(file, data, self.mode, url)
-        elif "w" in self.mode and protocols & _RENAMING:
-            draft = posixpath.join(posixpath.dirname(path), draft_name())
-            try:
-                with fs.open(draft, self.mode, **options) as file:
-                    write_data(file, data, self.mode, url)
-                fs.mv(draft, path)
-            except BaseException:
-                with suppress(OSError):
-                    fs.rm_file(draft)
-                raise
-        else:
-            with gathered(data, self.mode, url) as whole, fs.open(path, self.mode, **options) as file:
-                try:
-                    write_data(file, whole, self.mode, url)
-                except BaseException:
-                    _abandon_upload(file)
-                    raise
-
-
-def _abandon_upload(file: Any) -> None:
-    """Keep `close` from completing an object out of the parts sent so far."""
-    from fsspec.spec import AbstractBufferedFile
-
-    binary = file.buffer if isinstance(file, io.TextIOWrapper) else file
-    upload = getattr(binary, "fileobj", binary)
-    if isinstance(upload, AbstractBufferedFile):
-        with suppress(Exception):
-            upload.discard()
-        upload.closed = True

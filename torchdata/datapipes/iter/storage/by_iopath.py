@@ -11,11 +11,12 @@ from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from torchdata.datapipes._base import T_co
 from torchdata.datapipes._io.redaction import Redaction
+from torchdata.datapipes._io.retries import Target
 from torchdata.datapipes._io.writing import destination, gathered, replacing, write_data, write_mode
 from torchdata.datapipes._optional import require
 from torchdata.datapipes.iter.storage.clients import ClientStage
 from torchdata.datapipes.iter.storage.listing import Masks, matches, roots_pipe
-from torchdata.datapipes.iter.storage.opening import opened
+from torchdata.datapipes.iter.storage.opening import read_mode, redacted
 from torchdata.datapipes.utils.lengths import SameLength
 
 
@@ -80,12 +81,24 @@ class IoPathFileLister(_IoPathStage[str]):
 
     def process_items(self, items: Iterable[Any]) -> Iterator[str]:
         for root in map(os.fspath, items):
-            with Redaction(root):
-                names = None if self.pathmgr.isfile(root) else sorted(self.pathmgr.ls(root))
-            if names is None:
-                yield root
-            else:
-                yield from (os.path.join(root, name) for name in names if matches(name, self.masks))
+            target = Target(root)
+            with target.redaction:
+                paths = target.call(partial(self._paths_in, root))
+            yield from [root] if paths is None else (path for name, path in paths if matches(name, self.masks))
+
+    def _paths_in(self, root: str) -> list[tuple[str, str]] | None:
+        """The name and the path of each thing in a folder, or None if `root` is a file."""
+        if not root.startswith("s3://"):
+            if self.pathmgr.isfile(root):
+                return None
+            return [(name, os.path.join(root, name)) for name in sorted(self.pathmgr.ls(root))]
+        if not root.endswith("/") and root.count("/") > 2 and self.pathmgr.isfile(root):
+            return None
+        # iopath's S3 handler takes a prefix, and gives whole keys, with the folder's own marker among them.
+        folder = root.rstrip("/") + "/"
+        prefix = folder.split("/", 3)[3]
+        names = sorted({key.removeprefix(prefix) for key in self.pathmgr.ls(folder)} - {""})
+        return [(name, folder + name) for name in names]
 
 
 @functional_datapipe("open_files_by_iopath")
@@ -106,7 +119,10 @@ class IoPathFileOpener(_IoPathStage[tuple[str, StreamWrapper]], SameLength[tuple
 
     def process_items(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
         for path in items:
-            yield path, opened(partial(self.pathmgr.open, os.fspath(path)), self.mode, Redaction(path))
+            target = Target(path)
+            with target.redaction:
+                file = target.call(partial(self.pathmgr.open, os.fspath(path), read_mode(self.mode)))
+            yield path, redacted(file, target.redaction)
 
 
 @functional_datapipe("save_by_iopath")

@@ -1,14 +1,15 @@
 """Gets past the page that Google Drive shows before a large file."""
 
-import io
 import re
+from contextlib import closing
 from email.message import Message
 from email.utils import collapse_rfc2231_value
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlencode, urljoin, urlsplit
 
+from torchdata.datapipes._io.http_client import HttpClient
 from torchdata.datapipes._io.redaction import public_name
-from torchdata.datapipes.iter.storage.http_client import HttpClient
+from torchdata.datapipes._io.remote_sources import RemoteSource
 
 _HOSTS = frozenset({"drive.google.com", "docs.google.com", "drive.usercontent.google.com"})
 _LONGEST_PAGE_BYTES = 1 << 20
@@ -19,7 +20,7 @@ def is_drive_link(url: str) -> bool:
     return match is not None and match[1].lower() in _HOSTS
 
 
-def open_drive_file(client: HttpClient, url: str) -> tuple[str, io.BufferedReader]:
+def open_drive_file(client: HttpClient, url: str) -> tuple[str, RemoteSource]:
     """The name and the body of the file behind a download link or a sharing link."""
     target = re.sub(r"/file/d/([\w-]+)[^?#]*\??", r"/uc?export=download&id=\1&", url).removesuffix("&")
     response = client.get(target)
@@ -60,8 +61,8 @@ def _download_form(page: str) -> _Form | None:
 
 
 def _read_page(client: HttpClient, url: str, response: Any) -> str:
-    with client.body(url, response) as body:
-        text = body.read(_LONGEST_PAGE_BYTES).decode(errors="replace")
+    with closing(client.body(url, response)) as body:
+        text = body.pread(_LONGEST_PAGE_BYTES, 0).decode(errors="replace")
     if "Google Drive - Quota exceeded" in text:
         raise RuntimeError(
             f"Google drive link {public_name(url)} is unavailable because the quota was exceeded. Try again later."

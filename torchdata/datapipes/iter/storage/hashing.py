@@ -10,6 +10,7 @@ from torch.utils.data import IterDataPipe, functional_datapipe
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from torchdata.datapipes._io.digests import Digests, checked_hash_type
+from torchdata.datapipes._io.sources import source_of
 from torchdata.datapipes._io.streams import can_seek
 from torchdata.datapipes.utils.lengths import SameLength
 
@@ -48,7 +49,8 @@ class HashChecker(SameLength[tuple[str, Any]]):
                 yield name, data
                 continue
             stream = data if isinstance(data, StreamWrapper) else StreamWrapper(data)
-            if self.rewind and not can_seek(stream):
+            # Rewinding a remote file would download it twice.
+            if self.rewind and (not can_seek(stream) or source_of(getattr(stream, "buffer", stream)) is not None):
                 stream = _seekable_copy(stream)
             # A text file's digest is that of its bytes, before any decoding and newline translation.
             digests.check(name, getattr(stream, "buffer", stream))

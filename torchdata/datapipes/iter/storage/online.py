@@ -1,28 +1,31 @@
 """Opens URLs as streams."""
 
 import math
-import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import closing
+from collections.abc import Callable
+from functools import partial
 from numbers import Real
-from typing import IO, Any
+from typing import Any
 
 from torch.utils.data import IterDataPipe, functional_datapipe
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
+from torchdata.datapipes._io.http_client import HttpClient
+from torchdata.datapipes._io.source_streams import SourceStream
 from torchdata.datapipes.iter.storage.gdrive import is_drive_link, open_drive_file
-from torchdata.datapipes.iter.storage.http_client import HttpClient
-from torchdata.datapipes.utils.lengths import SameLength
+from torchdata.datapipes.iter.storage.opening import DEFAULT_MOST_FAILURES, SkippingOpener
 
 
-class _UrlReader(SameLength[tuple[str, StreamWrapper]]):
-    _run_state = ("_skipped",)
+class _UrlReader(SkippingOpener):
     _unlisted = ("query_params",)
-    # A disk cache watches this count, so that it does not record an entry with a file missing.
-    _skipped = 0
 
     def __init__(
-        self, source_datapipe: IterDataPipe, *, timeout: Any = None, skip_on_error: bool = False, **kwargs: Any
+        self,
+        source_datapipe: IterDataPipe,
+        *,
+        timeout: Any = None,
+        skip_on_error: bool = False,
+        max_consecutive_failures: int = DEFAULT_MOST_FAILURES,
+        **kwargs: Any,
     ) -> None:
         for seconds in timeout if isinstance(timeout, tuple) else [timeout]:
             # Other objects, such as a `urllib3.Timeout`, are for requests to judge.
@@ -30,33 +33,22 @@ class _UrlReader(SameLength[tuple[str, StreamWrapper]]):
                 raise ValueError(f"`timeout` must be a positive number of seconds or a pair, but got {timeout!r}.")
         self.source_datapipe = source_datapipe
         self.timeout = timeout
-        self.skip_on_error = skip_on_error
+        self._set_skipping(skip_on_error, max_consecutive_failures)
         self.query_params = kwargs
 
     def _is_on_drive(self, url: str) -> bool:
         raise NotImplementedError
 
-    def _open(self, client: HttpClient, item: Any) -> tuple[Any, IO[bytes]]:
+    def _open(self, client: HttpClient, item: Any) -> tuple[Any, StreamWrapper]:
         # As requests does, take bytes and URL objects too.
         url = item.decode() if isinstance(item, bytes) else str(item)
         if not isinstance(item, (str, bytes)) and not url.lower().startswith(("http://", "https://")):
             raise TypeError(f"{type(self).__name__} needs URLs as strings, but got a {type(item).__name__}.")
-        if self._is_on_drive(url):
-            return open_drive_file(client, url)
-        return item, client.body(url, client.get(url))
+        name, source = open_drive_file(client, url) if self._is_on_drive(url) else (item, client.open(url))
+        return name, StreamWrapper(SourceStream(source))
 
-    def process_items(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
-        with closing(HttpClient(self.timeout, self.query_params)) as client:
-            for url in items:
-                try:
-                    name, body = self._open(client, url)
-                except Exception as error:
-                    if not self.skip_on_error:
-                        raise
-                    self._skipped += 1
-                    warnings.warn(f"{str(error).removesuffix('.')}, skipping...", stacklevel=1)
-                else:
-                    yield name, StreamWrapper(body)
+    def _opener(self) -> Callable[[Any], tuple[Any, StreamWrapper]]:
+        return partial(self._open, HttpClient(self.timeout, self.query_params))
 
 
 @functional_datapipe("read_from_http")
@@ -71,15 +63,27 @@ class HttpReader(_UrlReader):
     ...     [stream.read() for url, stream in urls.read_from_http()]
     [b'hello']
 
-    `timeout` is the longest silence, 60 seconds if None. Content-Encoding is undone. A dropped download is resumed
-    where the server serves ranges, and otherwise `read` raises `ConnectionError`. With `skip_on_error`, a URL that
-    cannot be opened is a warning.
+    `timeout` is the longest silence, 60 seconds if None. Content-Encoding is undone. A large file is fetched ahead in
+    parallel ranges where the server serves them. Failed requests are retried for a minute, and a dropped download is
+    resumed. With `skip_on_error`, a URL that cannot be opened is a warning, until `max_consecutive_failures` in a row.
     """
 
     def __init__(
-        self, source_datapipe: IterDataPipe, timeout: Any = None, skip_on_error: bool = False, **kwargs: Any
+        self,
+        source_datapipe: IterDataPipe,
+        timeout: Any = None,
+        skip_on_error: bool = False,
+        *,
+        max_consecutive_failures: int = DEFAULT_MOST_FAILURES,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(source_datapipe, timeout=timeout, skip_on_error=skip_on_error, **kwargs)
+        super().__init__(
+            source_datapipe,
+            timeout=timeout,
+            skip_on_error=skip_on_error,
+            max_consecutive_failures=max_consecutive_failures,
+            **kwargs,
+        )
 
     def _is_on_drive(self, url: str) -> bool:
         return False

@@ -14,6 +14,10 @@ _STEP_BYTES = {"gzip": 1 << 15, "x-gzip": 1 << 15, "deflate": 1 << 15, "zstd": 1
 _UNSUPPORTED = ("br", "compress", "x-compress")
 
 
+def is_encoded(header: str) -> bool:
+    return any(name in _STEP_BYTES or name in _UNSUPPORTED for name in header.lower().replace(" ", "").split(","))
+
+
 def decoded(chunks: Iterator[bytes], header: str, name: str) -> Iterator[bytes]:
     # Other values, such as "utf-8" or "aws-chunked", are labels that do not change the bytes.
     for encoding in reversed(header.lower().replace(" ", "").split(",")):
