@@ -1,12 +1,15 @@
 import ast
 import collections
 import copy
+import copyreg
+import dataclasses
 import enum
 import functools
 import gc
 import io
 import itertools
 import logging
+import operator
 import pickle
 import sys
 import tarfile
@@ -16,7 +19,9 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import cloudpickle
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given, settings
@@ -85,6 +90,95 @@ class ListWithAttribute(list):
         self.last = values[-1:]
 
 
+class Reversing(Plain):
+    """Its state is in another order than its attributes, and lacks the first."""
+
+    def __getstate__(self):
+        return list(vars(self).values())[:0:-1]
+
+
+class Reducing(Plain):
+    """Uses every part of the protocol, and leaves out its first attribute."""
+
+    def __reduce__(self):
+        _, *kept = vars(self).values()
+        state, pairs, items, *arguments = [*kept, None, None, None]
+        return Plain, tuple(arguments), state, iter([items]), iter([(0, pairs)])
+
+
+class Rebuilt(Plain):
+    def __reduce_ex__(self, protocol):
+        return Plain, tuple(vars(self).values())
+
+
+class Registered(Plain):
+    """Pickled through `copyreg`, without its last attribute."""
+
+
+copyreg.pickle(Registered, lambda value: (Plain, tuple(vars(value).values())[:-1]))
+
+
+class Precooked(Plain):
+    def __getstate__(self):
+        return cloudpickle.dumps(vars(self))
+
+
+class Weak:
+    """Holds its values weakly, but pickles them."""
+
+    def __init__(self, *values):
+        self.references = list(map(weakref.ref, values))
+
+    def __getstate__(self):
+        return [reference() for reference in self.references]
+
+
+class Text(str):
+    pass
+
+
+def carrying(carrier, *values):
+    carrier.values = values
+    return carrier
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Frozen:
+    values: tuple
+
+
+class AsksSuper(Node):
+    def __getstate__(self):
+        return {**super().__getstate__(), "connection": None}
+
+
+class CopiesItsDict(Node):
+    def __getstate__(self):
+        return dict(vars(self))
+
+
+class DeepCopies(Node):
+    def __getstate__(self):
+        return copy.deepcopy(super().__getstate__())
+
+
+class CallsTheHook(Node):
+    def __getstate__(self):
+        state = tuple(vars(self).values())
+        return IterDataPipe.getstate_hook(state) if IterDataPipe.getstate_hook else state
+
+
+class MapAsksSuper(MapNode):
+    def __getstate__(self):
+        return {**super().__getstate__(), "connection": None}
+
+
+class ReducedNode(Node):
+    def __reduce__(self):
+        return ReducedNode, tuple(vars(self).values())[::-1]
+
+
+PIPES = [Node, MapNode, AsksSuper, MapAsksSuper, CopiesItsDict, CallsTheHook, ReducedNode]
 Pair = collections.namedtuple("Pair", "first rest")
 
 
@@ -128,6 +222,11 @@ COLLECTIONS = {
     "custom collection": Bag,
     "object array": object_array,
     "record array": lambda *values: np.array([(1, Plain(*values))], dtype=[("n", int), ("value", object)]),
+    "masked array": lambda *values: np.ma.array(object_array(*values)),
+    "series": lambda *values: pd.Series(object_array(*map(Plain, values))),
+    "data frame": lambda *values: pd.DataFrame({"weight": 0.5, "source": object_array(*map(Plain, values))}),
+    "string": lambda *values: carrying(Text("a"), *values),
+    "tensor": lambda *values: [carrying(torch.ones(1), *values)],
     "end of a table": lambda *values: [*rows(1100), dict(enumerate(values))],
     "array in a table": lambda *values: [*rows(1100), {"id": 0, "text": object_array(*values)}],
 }
@@ -141,6 +240,20 @@ HOLDERS = {
     "list iterator": lambda *values: iter(list(values)),
     "tuple iterator": lambda *values: iter(values),
     "map iterator": lambda *values: map(identity, values),
+    "frozen dataclass": lambda *values: Frozen(values),
+    "exception": ValueError,
+    "record row": lambda *values: np.array([(1, Plain(*values))], dtype=[("n", int), ("value", object)])[0],
+    "method caller": lambda *values: operator.methodcaller("name", *values),
+    "module": lambda *values: Plain(torch.nn.Sequential(carrying(torch.nn.Identity(), *values))),
+    "file in memory": lambda *values: carrying(io.BytesIO(), *values),
+    "own __reduce_ex__": Rebuilt,
+}
+# These hide or reorder what they hold.
+SELECTIVE = {
+    "own __getstate__": Reversing,
+    "own __reduce__": Reducing,
+    "copyreg": Registered,
+    "method of one": lambda *values: Reversing(*values).method,
 }
 
 
@@ -218,12 +331,38 @@ class TestEdges:
 
     @pytest.mark.parametrize(
         "make",
-        [lambda pipe: lambda: pipe, weakref.ref, weakref.proxy, lambda pipe: (pipe for _ in range(1))],
-        ids=["closure", "weak reference", "weak proxy", "generator"],
+        [lambda pipe: lambda: pipe, weakref.ref, lambda pipe: (pipe for _ in range(1))],
+        ids=["closure", "weak reference", "generator"],
     )
     def test_what_pickle_cannot_follow_is_no_edge(self, make):
         hidden, source = Node(), Node()
         assert inputs(Node(make(hidden), [make(hidden), source])) == [id(source)]
+
+    @pytest.mark.parametrize("make", SELECTIVE.values(), ids=SELECTIVE)
+    def test_a_holder_is_followed_through_its_pickled_state(self, make):
+        pipe = Node([make(*(Node() for _ in range(5)))])
+        assert len(inputs(pipe)) == 4
+        assert shape(traverse_dps(pipe)) == shape(pickling_walk(pipe))
+
+    @pytest.mark.parametrize("make", [weakref.proxy, lambda pipe: [Weak(pipe)]])
+    def test_weak_holders_that_pickle(self, make):
+        source = Node()
+        assert_inputs(Node(make(source)), source)
+
+    def test_a_weak_proxy_without_a_target(self):
+        source, dead = Node(), weakref.proxy(Plain())
+        assert inputs(Node(dead, [dead], source)) == [id(source)]
+
+    def test_a_holder_that_serializes_its_own_state(self):
+        a, b = Node(Node()), Node()
+        assert_inputs(Node([Precooked(a), Precooked(lambda: b)]), a, b)
+
+    @pytest.mark.parametrize("size", [10, 10_000])
+    @pytest.mark.parametrize("hidden", [False, True])
+    def test_a_pipe_behind_more_data_than_a_bulk_search_reads(self, size, hidden):
+        source, data = Node(), [Plain(n) for n in range(size)]
+        deep = functools.reduce(lambda inner, _: Plain(inner), range(30), source)
+        assert_inputs(Node([Reversing(data, deep) if hidden else Plain(data, deep)]), source)
 
     @pytest.mark.parametrize("view", [dict.keys, dict.values, dict.items, types.MappingProxyType])
     def test_views_are_no_edges(self, view):
@@ -298,9 +437,44 @@ class TestCustomState:
         ],
         ids=["pipe", "object", "object in a tuple", "method in a dict", "key"],
     )
-    def test_a_third_partys_state_is_not_filtered(self, state):
+    def test_a_state_that_bypasses_the_hook_is_not_filtered(self, state):
         source = Node()
         assert_inputs(WithState(state=state(source)), source)
+
+    @pytest.mark.parametrize("node", [AsksSuper, MapAsksSuper, CallsTheHook])
+    def test_a_state_that_goes_through_the_hook_is_filtered(self, node):
+        source, module = Node(), Plain(Node())
+        assert_inputs(node(source, module.method, module), source)
+
+    def test_a_state_that_copies_its_inputs_gives_the_originals(self):
+        source = Node(Node())
+        assert_inputs(DeepCopies(source), source)
+
+    def test_a_pipes_own_reduce(self):
+        a, b = Node(), Node()
+        assert_inputs(ReducedNode(a, Plain(b)), b, a)
+        assert_inputs(OwnReduce(a, b), a)
+
+    def test_a_state_that_deletes_a_filtered_attribute(self):
+        class Deleting(Node):
+            def __getstate__(self):
+                state = super().__getstate__()
+                del state["lock"], state["validation"]
+                return state
+
+        source = Node()
+        pipe = Deleting(source, Plain(Node()), lock=threading.Lock(), validation=Node())
+        assert inputs(pipe) == [id(source)]
+        assert list(vars(pipe)) == ["input0", "input1", "lock", "validation"]
+
+    def test_a_state_that_walks(self):
+        class Walking(Node):
+            def __getstate__(self):
+                assert inputs(self.input0) == [id(self.input0.input0)]
+                return {**super().__getstate__(), "input1": None}
+
+        source = Node(Node())
+        assert inputs(Walking(source, Node(), Plain(Node()))) == [id(source)]
 
     def test_our_state_is_filtered_and_has_no_run_state(self):
         pipe = Ours()
@@ -328,9 +502,9 @@ class OwnReduce(Node):
         return OwnReduce, (self.input0,)
 
 
-class Hooked(Node):
+class Creator:
     def __getstate__(self):
-        return super().__getstate__()
+        return [Node()]
 
 
 class TestDifferencesFromTorch:
@@ -355,26 +529,28 @@ class TestDifferencesFromTorch:
         assert shape(pickling_walk(pipe)) == [(id(pipe), [(id(child), [(id(source), [])]), (id(source), [])])]
         assert shape(traverse_dps(pipe)) == [(id(pipe), [(id(child), []), (id(source), [])])]
 
-    def test_a_pipe_on_a_tensor_is_no_edge(self):
-        tensor = torch.zeros(1)
-        tensor.pipe = Node()
-        assert inputs(Node(tensor), pickling_walk) == [id(tensor.pipe)]
-        assert inputs(Node(tensor)) == []
+    def test_data_that_holds_no_pipe_is_not_asked_whether_it_makes_one(self):
+        assert len(inputs(Node([Creator()]), pickling_walk)) == 1
+        assert inputs(Node([Creator()])) == []
 
-    def test_a_third_partys_state_is_not_filtered_by_the_hook(self):
+    def test_a_stream_is_not_asked(self):
         source = Node()
-        assert inputs(Hooked(Plain(source)), pickling_walk) == []
-        assert inputs(Hooked(Plain(source))) == [id(source)]
-
-    def test_data_is_read_by_attribute_not_by_its_pickled_state(self):
-        source = Node()
-        assert inputs(Node([Forgetful(source)]), pickling_walk) == []
-        assert inputs(Node([Forgetful(source)])) == [id(source)]
+        pipe = Node([StreamWrapper(carrying(io.BytesIO(), source))])
+        assert inputs(pipe, pickling_walk) == [id(source)]
+        assert inputs(pipe) == []
 
 
-class Forgetful(Plain):
+class Endless:
+    def __init__(self, pipe):
+        self.pipe = pipe
+
+    def __reduce__(self):
+        return Plain, (Endless(self.pipe), Endless(self.pipe))
+
+
+class Refusing(Plain):
     def __getstate__(self):
-        return {}
+        raise RuntimeError("cannot be shared")
 
 
 class TestNothingIsSerialized:
@@ -389,7 +565,7 @@ class TestNothingIsSerialized:
                 pickling_walk(pipe)
             assert inputs(pipe) == [id(source)]
 
-    def test_no_code_of_the_data_runs(self):
+    def test_data_that_holds_no_pipe_runs_none_of_its_code(self):
         calls = []
 
         def spy(*arguments):
@@ -403,7 +579,26 @@ class TestNothingIsSerialized:
         # The pipe keeps the bulk search from settling the matter.
         pipe = _IterDataPipeSerializationWrapper(Node([*data, source], *data))
         assert shape(traverse_dps(pipe)) == [(id(pipe), [(id(pipe._datapipe), [(id(source), [])])])]
-        assert calls == []
+        assert set(calls) == {("__class__",)}  # As `isinstance` asks.
+
+    @pytest.mark.parametrize("holder", [Refusing, Endless])
+    def test_a_holder_that_cannot_be_pickled_is_a_leaf(self, holder):
+        a, b = Node(), Node()
+        assert inputs(Node([a, holder(Node()), Plain(b)])) == [id(a), id(b)]
+
+    @pytest.mark.parametrize("place", [identity, Plain, Rebuilt, lambda table: pd.Series(table)])
+    def test_rows_beside_a_pipe_are_not_asked(self, place):
+        asked = []
+
+        class Row(Plain):
+            def __reduce__(self):
+                asked.append(self)
+                return Plain, ()
+
+        source, table = Node(), [Row(n, ["text"]) for n in range(5000)]
+        table[2500] = Row(source)
+        assert inputs(Node([place([*table, source])])) == [id(source)]
+        assert asked == [table[2500]]
 
     def test_a_broken_proxy_is_a_leaf(self):
         class Proxy:
@@ -422,24 +617,57 @@ class TestNothingIsSerialized:
         assert [batch for batch in pipe if traverse_dps(pipe)] == expected
 
 
+class Pausing(Node):
+    def __getstate__(self):
+        self.inside.set()
+        assert self.finish.wait(60)
+        return super().__getstate__()
+
+
 class TestThreads:
     def test_other_threads_can_walk_and_pickle_in_the_middle_of_a_walk(self):
-        class Pausing(Node):
-            def __getstate__(self):
-                inside.set()
-                assert finish.wait(60)
-                return vars(self)
-
         inside, finish, other = threading.Event(), threading.Event(), IterableWrapper([1, 2]).map(identity)
         with ThreadPoolExecutor(1) as pool:
-            paused = pool.submit(inputs, Pausing(other))
+            paused = pool.submit(inputs, Pausing(other, Plain(Node()), inside=inside, finish=finish))
             try:
                 assert inside.wait(60)
-                assert_inputs(other, other.datapipe)
+                assert IterDataPipe.getstate_hook is IterDataPipe.reduce_ex_hook is None
                 assert list(pickle.loads(pickle.dumps(other))) == [1, 2]
+                assert_inputs(other, other.datapipe)
             finally:
                 finish.set()
         assert paused.result() == [id(other)]
+
+    def test_a_walk_in_the_middle_of_torchs_disturbs_neither(self):
+        inside, finish, source, other = threading.Event(), threading.Event(), Node(), Node()
+        with ThreadPoolExecutor(1) as pool:
+            paused = pool.submit(inputs, Pausing(other, inside=inside, finish=finish), pickling_walk)
+            try:
+                assert inside.wait(60)
+                assert inputs(AsksSuper(source, Plain(Node()))) == [id(source)]
+            finally:
+                finish.set()
+        assert paused.result() == [id(other)]
+
+    def test_threads_that_walk_at_once_agree(self):
+        source = Node()
+        pipe = chain(20, lambda inner: AsksSuper(inner, Plain(Node()), CopiesItsDict(Plain(source))))
+        expected, interval = shape(pickling_walk(pipe)), sys.getswitchinterval()
+        sys.setswitchinterval(1e-5)
+        try:
+            with ThreadPoolExecutor(4) as pool:
+                assert all(shape(graph) == expected for graph in pool.map(traverse_dps, [pipe] * 100))
+        finally:
+            sys.setswitchinterval(interval)
+
+    def test_pickling_is_as_before_after_a_walk_that_was_interrupted(self):
+        class Interrupted(Node):
+            def __getstate__(self):
+                raise KeyboardInterrupt
+
+        with pytest.raises(KeyboardInterrupt):
+            traverse_dps(Interrupted())
+        assert list(pickle.loads(pickle.dumps(IterableWrapper([1, 2]).map(identity)))) == [1, 2]
 
     def test_containers_may_change_during_a_walk(self):
         # An enum hashes in Python code, during which the other thread can run.
@@ -505,6 +733,13 @@ class TestShapes:
         loop += [[loop], source]
         assert_inputs(Node(barren, loop), source)
 
+    @pytest.mark.parametrize("make", [lambda *values: values, Pair, Rebuilt])
+    def test_a_cycle_through_an_object_that_is_built_from_its_parts(self, make):
+        a, b, inner = Node(), Node(), []
+        outer = make(inner, a)
+        inner += [[outer], b]
+        assert_inputs(Node([outer]), a, b)
+
     def test_data_that_leads_to_a_pipe_only_through_its_container(self):
         source, outer = Node(), []
         inner = [outer]
@@ -551,6 +786,11 @@ def shared_by_pipes(size):
     return chain(size, lambda pipe: Node(pipe, [table]))
 
 
+def large_table_shared_by_pipes(size):
+    table = rows(50 * size)
+    return chain(size // 10, lambda pipe: Node(pipe, [table]))
+
+
 def shared_by_rows(size):
     vocabulary = dict.fromkeys(range(size))
     return Node([{"vocabulary": vocabulary} for _ in range(size)])
@@ -569,6 +809,7 @@ GROWING = {
     "diamonds of data": lambda size: Node(functools.reduce(lambda inner, _: (inner, inner), range(size), Node())),
     "one row many times": lambda size: Node([list(range(size))] * size),
     "a table shared by pipes": shared_by_pipes,
+    "a large table shared by pipes": large_table_shared_by_pipes,
     "a dict shared by rows": shared_by_rows,
     "rows that know their table": rows_that_know_their_table,
 }
@@ -579,6 +820,10 @@ class TestCost:
     @pytest.mark.parametrize("make", BUFFERED.values(), ids=BUFFERED)
     def test_does_not_grow_with_a_buffer(self, make):
         assert work(make(3000)) == work(make(3))
+
+    @pytest.mark.parametrize("hide", [lambda index: Node([Reversing(index)]), lambda index: AsksSuper(Plain(index))])
+    def test_does_not_grow_with_data_that_is_not_pickled(self, hide):
+        assert work(hide(rows(20_000))) == work(hide(rows(5000)))
 
     @pytest.mark.parametrize("make", GROWING.values(), ids=GROWING)
     def test_is_linear(self, make):
@@ -598,7 +843,7 @@ class TestCost:
 def graphs(draw):
     """An acyclic graph whose pipes hold earlier pipes, and each other's data, in every way that both walks follow."""
     pipes, data = [IterableWrapper(range(3))], [None, 1, "text", b"bytes", identity, torch.ones(1), np.ones(2)]
-    makers = st.sampled_from([*COLLECTIONS.values(), *HOLDERS.values()])
+    makers = st.sampled_from([*COLLECTIONS.values(), *HOLDERS.values(), *SELECTIVE.values()])
 
     def earlier(values):
         return values[-1 - draw(st.integers(0, len(values) - 1))]
@@ -616,9 +861,10 @@ def graphs(draw):
     def iterable():
         return earlier([pipe for pipe in pipes if isinstance(pipe, IterDataPipe)])
 
+    loops = [[], Plain()]
+    data += loops
     stages = [
-        lambda: Node(*values()),
-        lambda: MapNode(*values()),
+        *(lambda node=node: node(*values()) for node in PIPES),
         lambda: WithState(earlier(pipes), state=values()),
         lambda: IterableWrapper(values()),
         lambda: iterable().shuffle(),
@@ -628,10 +874,15 @@ def graphs(draw):
     ]
     for _ in range(draw(st.integers(1, 5))):
         pipes.append(draw(st.sampled_from(stages))())
-    return Node(*values(), pipes[-1])
+    # Only sources go into the cycles of data, so that the pipes form none.
+    sources, pipes = pipes, [Node(), Node(), Node()]
+    data[:] = loops
+    loops[0] += values()
+    loops[1].values = values()
+    return Node(*values(), sources[-1])
 
 
-@settings(max_examples=150)
+@settings(max_examples=250)
 @given(graphs())
 def test_generated_graphs_equal_torchs(pipe):
     assert shape(traverse_dps(pipe)) == shape(pickling_walk(pipe))

@@ -1,24 +1,26 @@
-"""Finds the graph of a DataPipe by reading attributes. Nothing is serialized and no global hook is set.
+"""Finds the graph of a DataPipe without serializing it.
 
-This file is shared between projects, so it needs only torch 2.0+ and the standard library of Python 3.8+.
+The walk follows the references that pickle would follow, in pickle's order, but writes no bytes and skips whatever
+cannot be pickled. Data is first searched in bulk, and is asked for its pickled state only if a pipe may be behind it.
 """
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import copy
+import copyreg
 import functools
 import gc
-import io
 import itertools
-import logging
+import pickle
 import sys
+import threading
 import types
 import weakref
-from collections.abc import Callable, Collection, Iterator
-from typing import Any, Dict, Tuple, TypeVar, Union  # noqa: UP035
+from collections.abc import Collection, Iterator
+from typing import Any, Dict, Tuple, Union
 
-import torch
 from torch.utils.data.datapipes.datapipe import IterDataPipe, MapDataPipe
 from torch.utils.data.datapipes.iter.combinatorics import ShufflerIterDataPipe
 from torch.utils.data.datapipes.map.combinatorics import ShufflerIterDataPipe as IndexShuffler
@@ -26,58 +28,33 @@ from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 __all__ = ["DataPipe", "DataPipeGraph", "traverse_dps"]
 
-DataPipe = Union[IterDataPipe, MapDataPipe]  # noqa: UP007
-DataPipeGraph = Dict[int, Tuple[DataPipe, "DataPipeGraph"]]  # noqa: UP006
-_T = TypeVar("_T")
-
-# What the walk makes of a type. A holder is any other object: it may have a pipe among its attributes.
-_LEAF, _PIPE, _COLLECTION, _ARRAY, _HOLDER = range(5)
+DataPipe = Union[IterDataPipe, MapDataPipe]
+DataPipeGraph = Dict[int, Tuple[DataPipe, "DataPipeGraph"]]
 
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
-_LEAVES = (
-    *_SCALARS,
-    bytearray,
-    memoryview,
-    range,
-    type,
-    types.FunctionType,
-    types.ModuleType,
-    types.GeneratorType,
-    types.CoroutineType,
-    types.AsyncGeneratorType,
-    types.CodeType,
-    types.FrameType,
-    types.TracebackType,
-    weakref.ref,
-    *weakref.ProxyTypes,
-    io.IOBase,
-    logging.Logger,
-    StreamWrapper,
-)
-_SEQUENCES = (list, tuple, set, frozenset, collections.deque)
-_CONTAINERS = frozenset({dict, *_SEQUENCES})
-_PLAIN = _SCALARS | _CONTAINERS
-# torch's shufflers put these attributes in their state. Its other pipes leave their buffers out.
-_BUFFERS: dict[type, tuple[str, ...]] = {
-    ShufflerIterDataPipe: ("_buffer",),
-    IndexShuffler: ("indices", "_shuffled_indices"),
+_CONTAINERS: tuple[Any, ...] = (dict, list, tuple, set, frozenset, collections.deque)
+# These pickle by name or not at all, except for a stream, which may read its whole file to do so.
+_LEAVES = (type, types.ModuleType, types.GeneratorType, types.FrameType, StreamWrapper)
+# torch's shufflers put these in their state. Its other pipes leave their buffers out.
+_BUFFERS = {ShufflerIterDataPipe: ("_buffer",), IndexShuffler: ("indices", "_shuffled_indices")}
+# These methods run pickle or dill, so the attributes that they save are read instead.
+_SAVED_ATTRIBUTES = {
+    "_DataPipeSerializationWrapper.__getstate__": ("_datapipe",),
+    "IterToMapConverterMapDataPipe.__getstate__": ("datapipe", "key_value_fn", "_map"),
+    "ParquetDFLoaderIterDataPipe.__getstate__": ("source_dp",),
 }
-
-# Objects per bulk step: few enough to stay in the processor's cache.
-_CHUNK_SIZE = 1024
-# Containers with up to this many values and levels are cheaper to read again than to remember.
-_ROW_SIZE, _ROW_DEPTH = 32, 4
-# A bulk search that finds a pipe is repeated one level down. This bounds how often one object is searched.
-_SEARCH_DEPTH = 8
+_MIN_CHUNK, _MAX_CHUNK = 64, 1024  # How many values of a list are searched together.
+# A bulk search has limits, because it also reads data that an object leaves out of its pickled state.
+_SEARCH_DEPTH, _SEARCH_SIZE, _SEARCH_SIZE_PER_VALUE = 16, 4096, 512
+_MAX_NESTING = 10_000  # Far deeper than pickle can go.
 
 
 def traverse_dps(datapipe: DataPipe) -> DataPipeGraph:
     """Return the graph that ends in `datapipe`, as `{id(pipe): (pipe, graph of its inputs)}`.
 
-    A pipe's inputs are the pipes in its attributes, directly or at any depth inside a collection, in the order in
-    which pickling would meet them. Files, locks and generators are passed over, and a shuffle buffer is never read.
-    An edge that would close a cycle is dropped. A pipe that feeds several others is listed under each, with one
-    shared dict of inputs.
+    A pipe's inputs are the pipes in its state, directly or at any depth inside a collection, in the order in which
+    pickling would meet them. Files, locks and generators are skipped, and a shuffle buffer is never read. An edge that
+    would close a cycle is dropped. A pipe that feeds several others is listed under each, with one dict of inputs.
 
     >>> from torch.utils.data.datapipes.iter import IterableWrapper
     >>> source = IterableWrapper(range(3))
@@ -85,242 +62,259 @@ def traverse_dps(datapipe: DataPipe) -> DataPipeGraph:
     >>> traverse_dps(shuffled) == {id(shuffled): (shuffled, {id(source): (source, {})})}
     True
     """
-    if _kind(type(datapipe)) != _PIPE:
+    if _kind(type(datapipe)) != "pipe":
         raise RuntimeError(f"Expected `IterDataPipe` or `MapDataPipe` as `datapipe`, but got {type(datapipe)}.")
-    # Objects known to lead to no pipe. Like every table of ids here it holds the objects, so that no id is reused.
-    barren: dict[int, Any] = {}
-    root: DataPipeGraph = {}
-    inputs_of = {id(datapipe): root}
-    ancestors = {id(datapipe)}
-    stack = [(id(datapipe), root, iter(_inputs(datapipe, barren)))]
-    while stack:
-        pipe_id, inputs, pending = stack[-1]
-        for pipe in pending:
-            key = id(pipe)
-            if key in ancestors:
-                continue
-            if key in inputs_of:
-                inputs[key] = (pipe, inputs_of[key])
-                continue
-            further = inputs_of.setdefault(key, {})
-            inputs[key] = (pipe, further)
-            ancestors.add(key)
-            stack.append((key, further, iter(_inputs(pipe, barren))))
-            break
-        else:
-            ancestors.remove(pipe_id)
-            stack.pop()
-    return {id(datapipe): (datapipe, root)}
+    graph: DataPipeGraph = {}
+    inputs_of: dict[int, DataPipeGraph] = {}
+    pipeless: dict[int, Any] = {}
+    # The path from the output to the pipe being read: for each id, the inputs so far and those still to add.
+    path: dict[int, tuple[DataPipeGraph, Iterator[DataPipe]]] = {0: (graph, iter([datapipe]))}
+    while path:
+        inputs, pending = next(reversed(path.values()))
+        pipe = next(pending, None)
+        if pipe is None:
+            path.popitem()
+        elif id(pipe) not in path:
+            if id(pipe) not in inputs_of:
+                path[id(pipe)] = inputs_of.setdefault(id(pipe), {}), iter(_Scan(pipe, pipeless).run())
+            inputs[id(pipe)] = pipe, inputs_of[id(pipe)]
+    return graph
 
 
-def _per_type(function: Callable[[type], _T]) -> Callable[[type], _T]:
-    return functools.lru_cache(maxsize=1024)(function)
+class _Scan:
+    """Finds the direct inputs of one pipe. Its tables hold the objects themselves, so that no id is reused."""
+
+    def __init__(self, pipe: DataPipe, pipeless: dict[int, Any]) -> None:
+        self.pipe = pipe
+        self.found: list[DataPipe] = []
+        self.seen: dict[int, Any] = {id(pipe): pipe}  # Like pickle's memo.
+        self.pipeless = pipeless  # Data that leads to no pipe. The scans of one walk share this table.
+        self.hits = 0  # How often a pipe or a seen object was met. Data that adds no hit is pipeless.
+
+    def run(self) -> list[DataPipe]:
+        stack = [self.candidates(self.state())]
+        entered: dict[int, Iterator[Any]] = {}
+        endless: set[type] = set()  # Types whose pickled state makes new objects for ever.
+        while stack:
+            value = next(stack[-1], None)
+            cls = type(value)
+            if value is None:
+                stack.pop()
+            elif _kind(cls) == "pipe":
+                self.add(value)
+            elif cls in endless or (cls not in _CONTAINERS and len(stack) > _MAX_NESTING):
+                endless.add(cls)
+            else:
+                # At a cycle back to an object that is not in the memo yet, pickle goes on with its next part.
+                self.hits += id(value) in entered
+                stack.append(entered.setdefault(id(value), self.enter(value)))
+        return self.found
+
+    def add(self, pipe: DataPipe) -> None:
+        self.found.append(pipe)
+        self.seen[id(pipe)] = pipe
+        self.hits += 1
+
+    def intercept(self, pipe: DataPipe) -> Any:
+        """A pipe that a `__getstate__` pickles or copies is an input too. A stub takes its place."""
+        if pipe is self.pipe:
+            raise NotImplementedError  # Tells torch to reduce the pipe as usual.
+        self.add(pipe)
+        return str, ()
+
+    def state(self) -> list[Any]:
+        """The values that pickle would save for the pipe, under the filter of the pickling walk."""
+        pipe, cls = self.pipe, type(self.pipe)
+        for base in _BUFFERS.keys() & cls.__mro__:
+            self.pipeless.update((id(buffer), buffer) for buffer in map(vars(pipe).get, _BUFFERS[base]))
+        saved = _SAVED_ATTRIBUTES.get(getattr(cls.__getstate__, "__qualname__", ""))
+        if saved:
+            return [vars(pipe).get(name) for name in saved]
+        # A `__getstate__` that needs an attribute which the filter drops gets a second try with all of them.
+        for getstate_hook in _filter_state, copy.copy:
+            with contextlib.suppress(Exception):
+                arguments, contents = self.reduce(pipe, getstate_hook)
+                state = contents.pop()
+                values = arguments + contents + (_items(state) if type(state) in _CONTAINERS else [state])
+                return values if getstate_hook is _filter_state else _filter_state(values)
+        return _items(_filter_state(vars(pipe)))
+
+    def enter(self, value: Any) -> Iterator[Any]:
+        """The candidates among what pickle would save for `value`: none if it cannot be pickled."""
+        hits = self.hits
+        try:
+            arguments, contents = self.reduce(value, _filter_state)
+        except Exception:
+            arguments, contents = [], []
+        yield from self.candidates(arguments)
+        self.seen[id(value)] = value
+        yield from self.candidates(contents)
+        if hits == self.hits:
+            self.pipeless[id(value)] = self.seen.pop(id(value))
+
+    def reduce(self, value: Any, getstate_hook: Any) -> tuple[list[Any], list[Any]]:
+        """What pickle saves before it puts `value` in its memo, and what it saves after."""
+        if type(value) in _CONTAINERS:
+            return (_items(value), []) if type(value) in (tuple, frozenset) else ([], _items(value))
+        reduced = _Hook.call(_reduce_ex, value, getstate_hook=getstate_hook, reduce_ex_hook=self.intercept)
+        if isinstance(reduced, str):  # Saved by name.
+            return [], [None]
+        function, arguments, state, items, pairs, setter = reduced + (None,) * (6 - len(reduced))
+        try:
+            contents = [*(items or ()), *itertools.chain.from_iterable(pairs or ())]
+        except (RuntimeError, KeyError):  # Another thread is changing the container.
+            contents = gc.get_referents(value)
+        return [function, *arguments], [*contents, setter, state]
+
+    def candidates(self, values: list[Any]) -> Iterator[Any]:
+        """Those of `values` that are pipes or may lead to one."""
+        for start in range(0, len(values), _MAX_CHUNK):
+            end = start + _MAX_CHUNK
+            if len(values) < _MIN_CHUNK or self.search(values[start:end]):
+                for value in values[start:end]:
+                    kind = _kind(type(value))
+                    if kind == "pipe" or (kind not in ("leaf", "function") and self.search([value])):
+                        yield value
+
+    def search(self, level: list[Any]) -> bool:
+        """Whether a new pipe may be behind these objects. Reads them level by level and runs none of their code."""
+        budget, met_seen = _SEARCH_SIZE + _SEARCH_SIZE_PER_VALUE * len(level), False
+        visited: dict[int, Any] = {}
+        for _ in range(_SEARCH_DEPTH):
+            groups, level = _by_kind(level), []
+            for kind, objects in groups.items():
+                if kind in _CONTAINERS and len(objects) >= _MIN_CHUNK and _are_small_and_flat(kind, objects):
+                    continue  # Such rows are cheaper to read again than to remember.
+                fresh = dict(zip(map(id, objects), objects))
+                met_seen = met_seen or not fresh.keys().isdisjoint(self.seen.keys())
+                for known in visited, self.pipeless, self.seen:
+                    for key in fresh.keys() & known.keys():
+                        del fresh[key]
+                visited.update(fresh)
+                objects = list(fresh.values())
+                budget -= _size(kind, objects)
+                if budget < 0 or (objects and kind in ("pipe", "proxy")):
+                    return True
+                level += _referents(kind, objects)
+            if not level:
+                self.hits += met_seen
+                (self.seen if met_seen else self.pipeless).update(visited)
+                return False
+        return True
 
 
-@_per_type
-def _kind(cls: type) -> int:
-    # By the MRO, because pipes have an abstract base whose subclass check asks every pipe class in the process.
+@functools.lru_cache(maxsize=1024)
+def _kind(cls: type) -> Any:
+    """How to search an instance of `cls`: as one of `_CONTAINERS`, or in the way that a string names."""
+    # By the MRO, because the subclass check of a pipe's abstract base asks every pipe class in the process.
     if IterDataPipe in cls.__mro__ or MapDataPipe in cls.__mro__:
-        return _PIPE
-    if issubclass(cls, (*_LEAVES, torch.Tensor)):
-        return _LEAF
+        return "pipe"
+    if cls in _SCALARS or issubclass(cls, _LEAVES):
+        return "leaf"
     numpy = sys.modules.get("numpy")
-    if numpy is not None and issubclass(cls, (numpy.ndarray, numpy.generic)):
-        return _ARRAY if issubclass(cls, numpy.ndarray) else _LEAF
-    return _COLLECTION if issubclass(cls, Collection) else _HOLDER
+    kinds = {
+        "function": types.FunctionType,
+        "reference": weakref.ref,
+        "proxy": weakref.ProxyTypes,
+        "array": (numpy.ndarray, numpy.void) if numpy else (),
+        **{container: container for container in _CONTAINERS},
+    }
+    return next((kind for kind, bases in kinds.items() if issubclass(cls, bases)), "object")
 
 
-def _inputs(pipe: DataPipe, barren: dict[int, Any]) -> list[DataPipe]:
-    """The pipes that `pipe` holds, depth first. One may be listed twice."""
-    values, holders_count = _state(pipe)
-    found = []
-    seen: dict[int, Any] = {}
-    for value in values:
-        kind = _kind(type(value))
-        if kind == _PIPE:
-            found.append(value)
-        elif kind != _LEAF and (holders_count or kind != _HOLDER):
-            if not seen:
-                barren.update(_buffers(pipe))
-            found.extend(_pipes_inside(value, seen, barren))
-    return found
+def _by_kind(objects: list[Any]) -> dict[Any, list[Any]]:
+    """The objects that are not leaves, grouped without running Python code for each."""
+    kinds = {cls: _kind(cls) for cls in set(map(type, objects))}
+    groups = {}
+    for kind in set(kinds.values()) - {"leaf"}:
+        classes = {cls for cls in kinds if kinds[cls] == kind}
+        chosen = map(classes.__contains__, map(type, objects))
+        groups[kind] = objects if len(classes) == len(kinds) else list(itertools.compress(objects, chosen))
+    return groups
 
 
-def _state(pipe: Any) -> tuple[list[Any], bool]:
-    """The top-level values of a pipe's state, and whether objects other than pipes and collections count there."""
-    getstate = type(pipe).__getstate__
-    if getstate is IterDataPipe.__getstate__ or getstate is MapDataPipe.__getstate__:
-        return list(vars(pipe).values()), False
-    if getstate is ShufflerIterDataPipe.__getstate__ or getstate is IndexShuffler.__getstate__:
-        # The rest of their state is numbers and buffers.
-        return [vars(pipe).get("datapipe")], False
-    if getattr(getstate, "__qualname__", "") == "_DataPipeSerializationWrapper.__getstate__":
-        # This one pickles the pipe that it wraps.
-        return [vars(pipe).get("_datapipe")], False
-    try:
-        state = pipe.__getstate__()
-    except Exception:
-        return list(vars(pipe).values()), False
-    # torch's and torchdata's methods pass their state through the hook with which torch filters it; others need not.
-    if (getattr(getstate, "__module__", None) or "").partition(".")[0] not in ("torch", "torchdata"):
-        return [state], True
+def _are_small_and_flat(kind: type, rows: list[Any]) -> bool:
+    return _size(kind, rows) <= 64 * len(rows) and _SCALARS.issuperset(map(type, _referents(kind, rows)))
+
+
+def _size(kind: Any, objects: list[Any]) -> int:
+    if kind == "array":
+        return sum(array.size for array in _object_arrays(objects))
+    return sum(map(kind.__len__, objects)) if kind in _CONTAINERS else len(objects)
+
+
+def _referents(kind: Any, objects: list[Any]) -> list[Any]:
+    """All that `objects` hold: what the garbage collector sees, and what it does not."""
+    if kind == "function":  # Without its globals, which lead everywhere.
+        return [function.__closure__ for function in objects]
+    referents = gc.get_referents(*objects)
+    if kind == "reference":
+        referents += map(weakref.ref.__call__, objects)
+    elif kind == "array":
+        referents += itertools.chain.from_iterable(array.ravel().tolist() for array in _object_arrays(objects))
+    elif kind is dict and (3, 13) <= sys.version_info < (3, 14):  # The values of a `__dict__` can be hidden there.
+        referents += itertools.chain.from_iterable(map(dict.values, objects))
+    return referents
+
+
+def _object_arrays(arrays: list[Any]) -> list[Any]:
+    return [array for array in map(sys.modules["numpy"].asarray, arrays) if array.dtype.hasobject]
+
+
+def _items(container: Any) -> list[Any]:
+    # Copying is one C call, during which no other thread can change the container.
+    return list(itertools.chain.from_iterable(container.copy().items()) if type(container) is dict else container)
+
+
+def _filter_state(state: Any) -> Any:
+    """Keep the pipes and collections at the top of a state, as the pickling walk does."""
     if isinstance(state, dict):
-        return list(state.values()), False
-    return list(state) if isinstance(state, (list, tuple)) else [state], False
+        return {name: value for name, value in dict(state).items() if _is_kept(value)}
+    if isinstance(state, (list, tuple)):
+        return list(filter(_is_kept, state))
+    return state if _is_kept(state) else None
 
 
-def _buffers(pipe: DataPipe) -> dict[int, Any]:
-    """A shuffler's buffers by id, to be passed over wherever a subclass puts them in its state."""
-    buffers = [vars(pipe).get(name) for cls in type(pipe).__mro__ for name in _BUFFERS.get(cls, ())]
-    return {id(buffer): buffer for buffer in buffers}
+def _is_kept(value: Any) -> bool:
+    try:
+        return _kind(value.__class__) == "pipe" or isinstance(value, Collection)
+    except Exception:  # A proxy that has no target.
+        return False
 
 
-def _pipes_inside(value: Any, seen: dict[int, Any], barren: dict[int, Any]) -> Iterator[DataPipe]:
-    """The pipes that `value` leads to, in pickle's order, without entering a pipe or anything in `seen`."""
-    stack = [(value, 0)]
-    while stack:
-        value, depth = stack.pop()
-        kind = _kind(type(value))
-        if kind == _PIPE:
-            yield value
-        elif kind != _LEAF and id(value) not in seen and id(value) not in barren:
-            if depth < _SEARCH_DEPTH and not _may_reach_pipe(value, seen, barren):
-                continue
-            seen[id(value)] = value
-            stack.extend(zip(reversed(_parts(value, kind)), itertools.repeat(depth + 1)))
-
-
-def _parts(value: Any, kind: int) -> list[Any]:
-    """What `value` holds, read without its own methods. Each copy is one C call, which no thread can interrupt."""
+def _reduce_ex(value: Any) -> Any:
     cls = type(value)
-    if cls in _SEQUENCES:
-        return list(value)
-    if cls is dict:
-        return _keys_and_values(value)
-    if kind == _ARRAY:
-        return _array_items(value)
-    if cls is types.MethodType or cls is types.BuiltinMethodType:
-        return [value.__self__]
-    if getattr(cls, "__module__", None) in ("builtins", "itertools", "_collections") and issubclass(cls, Iterator):
-        return gc.get_referents(value)
-    attributes = _attributes(value)
-    if issubclass(cls, functools.partial):
-        return [value.func, value.args, value.keywords, *attributes]
-    if issubclass(cls, collections.defaultdict):
-        return [value.default_factory, *_keys_and_values(value), *attributes]
-    if issubclass(cls, dict):
-        return _keys_and_values(value) + attributes
-    for base in _SEQUENCES:
-        if issubclass(cls, base):
-            return [*base.__iter__(value), *attributes]
-    return attributes
+    if cls in copyreg.dispatch_table:
+        return copyreg.dispatch_table[cls](value)
+    # torch's own method would report the pipe to any pickling walk that another thread is running.
+    if cls.__reduce_ex__ in (IterDataPipe.__reduce_ex__, MapDataPipe.__reduce_ex__):
+        return object.__reduce_ex__(value, pickle.DEFAULT_PROTOCOL)
+    return value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
 
 
-def _keys_and_values(mapping: Any) -> list[Any]:
-    keys, values = list(dict.keys(mapping)), list(dict.values(mapping))
-    if issubclass(type(mapping), collections.OrderedDict):
-        # Reading this order hashes the keys, which lets another thread change them.
-        with contextlib.suppress(RuntimeError, KeyError):
-            keys, values = list(collections.OrderedDict.keys(mapping)), list(collections.OrderedDict.values(mapping))
-    return list(itertools.chain.from_iterable(itertools.zip_longest(keys, values)))
+class _Hook:
+    """Takes the place of a hook on torch's pipe classes, and reads as None except in a thread that is in `call`.
 
+    It stays in place afterwards, because removing it would race with the walks of other threads.
+    """
 
-def _array_items(array: Any) -> list[Any]:
-    plain = sys.modules["numpy"].asarray(array)
-    return plain.ravel().tolist() if plain.dtype.hasobject else []
+    local = threading.local()
 
+    def __init__(self, name: str) -> None:
+        self.name = name
 
-def _attributes(value: Any) -> list[Any]:
-    parts = []
-    # A proxy's `__dict__` is a property, which may raise anything.
-    with contextlib.suppress(Exception):
-        parts += object.__getattribute__(value, "__dict__").values()
-    for slot in _slots(type(value)):
-        with contextlib.suppress(AttributeError):
-            parts.append(slot.__get__(value))
-    return parts
+    def __get__(self, instance: Any, owner: type) -> Any:
+        return getattr(self.local, "hooks", {}).get(self.name)
 
-
-@_per_type
-def _slots(cls: type) -> list[Any]:
-    slots = []
-    for base in cls.__mro__:
-        declared = vars(base).get("__slots__", ())
-        for name in [declared] if isinstance(declared, str) else declared:
-            if name.startswith("__") and not name.endswith("__"):
-                name = f"_{base.__name__.lstrip('_')}{name}"
-            if isinstance(vars(base).get(name), types.MemberDescriptorType):
-                slots.append(vars(base)[name])
-    return slots
-
-
-def _may_reach_pipe(value: Any, seen: dict[int, Any], barren: dict[int, Any]) -> bool:
-    """Search `value` in bulk and in any order. If it leads to no pipe, add it and what it holds to `barren`."""
-    visited: dict[int, Any] = {}
-    pending = [[value]]
-    while pending:
-        level = pending.pop()
-        for start in range(0, len(level), _CHUNK_SIZE):
-            end = start + _CHUNK_SIZE
-            chunk = level[start:end]
-            classes = set(map(type, chunk))
-            kinds = {cls: _kind(cls) for cls in classes - _SCALARS if _kind(cls) != _LEAF}
-            if _PIPE in kinds.values():
-                return True
-            if not kinds:
-                continue
-            if len(kinds) < len(classes):
-                chunk = _of_types(chunk, kinds)
-            if _CONTAINERS.issuperset(kinds) and _are_plain_rows(chunk):
-                continue
-            fresh = dict(zip(map(id, chunk), chunk))  # noqa: B905
-            for key in (fresh.keys() & visited.keys()) | (fresh.keys() & barren.keys()):
-                del fresh[key]
-            # The caller enters only what may lead to a pipe.
-            if not fresh.keys().isdisjoint(seen.keys()):
-                return True
-            visited.update(fresh)
-            pending.append(_referents(list(fresh.values())))
-            if _ARRAY in kinds.values():
-                # The collector does not see into arrays.
-                pending.extend(_array_items(part) for part in fresh.values() if kinds.get(type(part)) == _ARRAY)
-    barren.update(visited)
-    return False
-
-
-def _are_plain_rows(containers: list[Any]) -> bool:
-    """Whether these built-in containers are small and hold only scalars and more of their like, as table rows do."""
-    # `gc.is_tracked` would be quicker, but it is false for a dict or tuple that holds an array of pipes.
-    budget = _ROW_SIZE * len(containers)
-    for _ in range(_ROW_DEPTH):
-        budget -= sum(map(len, containers))
-        if budget < 0:
-            break
-        values = _referents(containers)
-        if _SCALARS.issuperset(map(type, values)):
-            return True
-        if not _PLAIN.issuperset(map(type, values)):
-            break
-        containers = _of_types(values, _CONTAINERS)
-    return False
-
-
-class _Probe:
-    def __init__(self) -> None:
-        self.attribute = _Probe
-
-
-# Early releases of Python 3.13 do not show the collector the values in an instance's `__dict__`.
-_PROBE = _Probe()
-_HIDES_ATTRIBUTES = _Probe not in gc.get_referents(vars(_PROBE))
-
-
-def _referents(objects: list[Any]) -> list[Any]:
-    if not _HIDES_ATTRIBUTES:
-        return gc.get_referents(*objects)
-    others = _of_types(objects, set(map(type, objects)) - {dict})
-    return gc.get_referents(*others, *map(dict.copy, _of_types(objects, {dict})))
-
-
-def _of_types(objects: list[Any], classes: Collection[type]) -> list[Any]:
-    return list(itertools.compress(objects, map(classes.__contains__, map(type, objects))))
+    @staticmethod
+    def call(function: Any, value: Any, **hooks: Any) -> Any:
+        outer, _Hook.local.hooks = getattr(_Hook.local, "hooks", {}), hooks
+        try:
+            for cls, name in itertools.product((IterDataPipe, MapDataPipe), hooks):
+                if getattr(cls, name) is None:
+                    setattr(cls, name, _Hook(name))
+            result = function(value)
+            cleared = IterDataPipe.getstate_hook is None  # By a pickling walk in another thread.
+            return _Hook.call(function, value, **hooks) if cleared else result
+        finally:
+            _Hook.local.hooks = outer
