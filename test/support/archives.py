@@ -28,6 +28,23 @@ class Trickle(io.RawIOBase):
         return self._data.readinto(memoryview(buffer)[: self._step])
 
 
+class Endless(io.RawIOBase):
+    """A stream of `start` and then `piece` again and again. Reading more than `budget` bytes fails the test."""
+
+    def __init__(self, start, piece, budget=1 << 22):
+        self._next, self._piece, self._budget = start, piece, budget
+
+    def readable(self):
+        return True
+
+    def readinto(self, buffer):
+        data = self._next + self._piece * ((len(buffer) - len(self._next)) // len(self._piece) + 1)
+        buffer[:], self._next = data[: len(buffer)], data[len(buffer) :]
+        self._budget -= len(buffer)
+        assert self._budget > 0, "no limit stopped the reader"
+        return len(buffer)
+
+
 def given(path, stream):
     """A pipe of one item. Bytes become a seekable stream."""
     return IterableWrapper([(path, io.BytesIO(stream) if isinstance(stream, bytes) else stream)], deepcopy=False)

@@ -1,12 +1,14 @@
 """The stream that the zip, rar and decompressing pipes yield: opened on first read, and naming its file in errors."""
 
 import io
+import os
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
+from torchdata.datapipes._io.formats import HEAD_BYTES, what_it_is
 from torchdata.datapipes._io.redaction import error_like, shown
-from torchdata.datapipes._io.streams import CHUNK_BYTES
+from torchdata.datapipes._io.streams import CHUNK_BYTES, read_up_to
 
 Chunks = Generator[bytes, None, None]
 
@@ -29,6 +31,30 @@ def naming(path: object) -> Iterator[None]:
         yield
     except Exception as error:
         _raise_named(path, error)
+
+
+def _head_of(source: Any) -> bytes:
+    if isinstance(source, (str, os.PathLike)):
+        with open(source, "rb") as file:
+            return file.read(HEAD_BYTES)
+    source.seek(0)
+    return read_up_to(source, HEAD_BYTES)
+
+
+@contextmanager
+def naming_format(path: object, source: Any, *expected: str) -> Iterator[None]:
+    """If opening `source`, a file name or a seekable stream, fails because it is another kind of file, say which."""
+    try:
+        yield
+    except _NOT_DAMAGE:
+        raise
+    except Exception as error:
+        reason = None
+        with suppress(OSError, ValueError):
+            reason = what_it_is(_head_of(source), *expected)
+        if reason is None:
+            raise
+        raise error_like(error, f"Cannot read {shown(path)} as {expected[0]}: {reason}") from None
 
 
 def read_and_close(file: Any) -> Chunks:

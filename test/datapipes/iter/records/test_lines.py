@@ -1,4 +1,5 @@
 import codecs
+import gzip
 import io
 import os
 
@@ -6,7 +7,7 @@ import pytest
 from hypothesis import given as for_all
 from hypothesis import strategies as st
 
-from support.archives import Trickle, given, opened
+from support.archives import Endless, Trickle, given, opened
 from torchdata.datapipes.iter import IterableWrapper
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -106,3 +107,49 @@ def test_paragraphs(tmp_path):
 def test_paragraphs_need_paths():
     with pytest.raises(TypeError, match="return_path=True"):
         list(IterableWrapper(["ab", "cd"]).lines_to_paragraphs())
+
+
+@pytest.mark.parametrize("way", ["bytes", "decoded", "text"])
+def test_an_endless_line_is_refused_after_the_lines_before_it(way):
+    stream = io.BufferedReader(Endless(b"one\n", b"x"))
+    stream = io.TextIOWrapper(stream, "utf-8") if way == "text" else stream
+    found = iter(given("a.txt", stream).readlines(decode=way == "decoded", max_line_length=100_000))
+    assert len(next(found)[1]) == 3
+    with pytest.raises(ValueError, match=r"a\.txt, line 2: .*limit of 100000.*`max_line_length`"):
+        next(found)
+
+
+def test_lines_have_a_limit_by_default():
+    with pytest.raises(ValueError, match=f"limit of {2**28}"):
+        lines(given("a.txt", Endless(b"", b"x" * 4096, budget=2**28 + 2**20)))
+
+
+@for_all(st.lists(st.integers(0, 8), min_size=1), st.integers(1, 30))
+def test_the_limit_is_exact_however_the_bytes_arrive(sizes, step):
+    expected = [b"x" * size for size in [4, *sizes]]
+    pipe = given("a", Trickle(b"\n".join([*expected, b""]), step))
+    if max(sizes) < 6:
+        assert lines(pipe, max_line_length=6) == expected
+    else:
+        number = next(number for number, line in enumerate(expected, 1) if len(line) >= 6)
+        with pytest.raises(ValueError, match=f"line {number}:"):
+            lines(pipe, max_line_length=6)
+
+
+@pytest.mark.parametrize("decode", [False, True])
+def test_a_file_of_cr_lines_may_be_longer_than_the_limit(decode):
+    found = lines(given("a", Trickle(b"abc\r" * 1000, 7)), decode=decode, max_line_length=100)
+    assert found == ["abc" if decode else b"abc"] * 1000
+
+
+def test_what_is_not_text_is_named():
+    packed = gzip.compress(b"one\n", mtime=0)
+    with pytest.raises(ValueError, match=r"a\.gz is gzip.*decompress\(\)"):
+        lines(given("a.gz", packed), decode=True)
+    with pytest.warns(UserWarning, match=r"a\.gz .*gzip"):
+        assert b"".join(lines(given("a.gz", packed), strip_newline=False)) == packed
+    with pytest.raises(ValueError, match="utf-16-le"):
+        lines(given("a", io.StringIO("a\0b\0\n\0")))
+    with pytest.warns(UserWarning, match=r"a\.txt .*HTML"):
+        lines(given("a.txt", b"<html>\n"))
+    assert lines(given("a.html", b"<html>\n")) == [b"<html>"]

@@ -3,6 +3,7 @@ import gzip
 import io
 import struct
 import tracemalloc
+import zlib
 
 import pytest
 import torch
@@ -114,11 +115,13 @@ def test_writer_that_leaves_checksums_out():
     assert plain(load(data, verify=False)) == [{"x": [1]}]
 
 
-def test_gzip():
-    data = gzip.compress(tfrecord_bytes(example({"x": [1]})))
-    with pytest.raises(RuntimeError, match=r"decompress\('gzip'\)"):
-        load(data)
-    assert plain(list(given("a.tfrecord", data).decompress("gzip").load_from_tfrecord())) == [{"x": [1]}]
+@pytest.mark.parametrize("verify", [True, False])
+@pytest.mark.parametrize("library", [gzip, zlib])
+def test_compressed_files_are_named_and_can_be_read(library, verify):
+    data = library.compress(tfrecord_bytes(example({"x": [1]})))
+    with pytest.raises(RuntimeError, match=rf"{library.__name__}-compressed.*decompress\(\)"):
+        load(data, verify=verify)
+    assert plain(list(given("a.tfrecord", data).decompress().load_from_tfrecord())) == [{"x": [1]}]
 
 
 @pytest.mark.parametrize(

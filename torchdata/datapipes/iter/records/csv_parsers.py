@@ -1,5 +1,7 @@
 """CSV files as rows or as dicts."""
 
+import csv
+import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -25,11 +27,16 @@ class _CSVStage(LineStage):
         encoding: str = "utf-8",
         errors: str = "ignore",
         return_path: bool = False,
+        max_line_length: int | None = None,
         **fmtparams: Any,
     ) -> None:
-        super().__init__(source_datapipe, skip_lines, decode, encoding, errors, return_path)
+        super().__init__(source_datapipe, skip_lines, decode, encoding, errors, return_path, max_line_length)
         self.fmtparams = fmtparams
         dialect_of(self._format())
+
+    def _limit(self) -> int:
+        # A program that has raised the limit of `csv` expects longer fields.
+        return self.max_line_length or min(max(super()._limit(), csv.field_size_limit()), sys.maxsize - 1)
 
     def _format(self) -> dict[str, Any]:
         return {name: value for name, value in self.fmtparams.items() if name not in self._record_options}
@@ -39,8 +46,8 @@ class _CSVStage(LineStage):
 
     def process_items(self, items: Iterable[Any]) -> Iterator[Any]:
         for path, stream in open_streams(self, items, or_lines=True):
-            with self._lines(path, stream, "") as lines:
-                rows = read_rows(path, lines, self._format(), self.skip_lines)
+            with self._lines(path, stream, any_end=True, is_parsed=True, error=csv.Error) as lines:
+                rows = read_rows(path, lines, self._format(), self.skip_lines, self._limit())
                 for record in self._records(path, rows):
                     yield (path, record) if self.return_path else record
 
@@ -55,7 +62,8 @@ class CSVParser(_CSVStage):
     [['1', 'two\nlines']]
 
     `fmtparams` are those of `csv.reader`; `decode`, `encoding` and `errors` are as for `LineReader`. An empty line
-    gives `[]`. A quote that is never closed is an error, unless `strict=False` is passed.
+    gives `[]`. Stray quotes are an error or a warning, unless `strict` is passed. A row over `max_line_length`
+    characters (2**28 by default) is an error.
     """
 
     def __init__(
@@ -68,6 +76,7 @@ class CSVParser(_CSVStage):
         errors: str = "ignore",
         return_path: bool = False,
         as_tuple: bool = False,
+        max_line_length: int | None = None,
         **fmtparams: Any,
     ) -> None:
         super().__init__(
@@ -77,6 +86,7 @@ class CSVParser(_CSVStage):
             encoding=encoding,
             errors=errors,
             return_path=return_path,
+            max_line_length=max_line_length,
             **fmtparams,
         )
         self.as_tuple = as_tuple
@@ -88,6 +98,15 @@ class CSVParser(_CSVStage):
 def _warn_of_header(path: str, problem: str) -> None:
     advice = "If the header is not its first line, pass `skip_lines`. To name the columns yourself, pass `fieldnames`."
     warnings.warn(f"{shown(path)} {problem}. {advice}", stacklevel=1)
+
+
+def _warn_of_spaced_names(path: str, names: list[Any]) -> None:
+    if len(names) > 1 and all(str(name).startswith(" ") for name in names[1:]):
+        warnings.warn(
+            f"{shown(path)} has a space after each separator, so a column is named {names[1]!r}. "
+            "Pass `skipinitialspace=True`, or `skipinitialspace=False` to keep the spaces.",
+            stacklevel=1,
+        )
 
 
 @functional_datapipe("parse_csv_as_dict")
@@ -112,10 +131,17 @@ class CSVDictParser(_CSVStage):
         width = len(names)
         last_column = {name: column for column, name in enumerate(names)}
         hidden = [column for column, name in enumerate(names) if last_column[name] != column]
-        # Longer rows are legal. Only under a header of one cell do they suggest that it is a title.
-        watch_width = width == 1 and not self.fmtparams.keys() & {"fieldnames", "restkey"}
+        # Passing one of these options says that rows of other lengths are expected.
+        watch_width = not self.fmtparams.keys() & {"fieldnames", "restkey"}
+        watch_blanks = not self.fmtparams.keys() & {"fieldnames", "restval"}
+        if not self.fmtparams.keys() & {"fieldnames", "skipinitialspace"}:
+            _warn_of_spaced_names(path, names)
         for row in rows:
             if len(row) < width:
+                if watch_blanks and len(row) == 1 and str(row[0]).isspace():
+                    watch_blanks = False
+                    advice = "Filter it out, and pass `restval=None` to say that short rows are expected."
+                    warnings.warn(f"{shown(path)} has a line of spaces, which is read as a row. {advice}", stacklevel=1)
                 row += [restval] * (width - len(row))
             record = dict(zip(names, row, strict=False))
             if len(row) > width:

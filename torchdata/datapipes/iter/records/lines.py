@@ -21,7 +21,8 @@ class LineReader(LineStage):
     [('a.txt', 'one'), ('a.txt', 'two')]
 
     A binary stream gives bytes unless `decode` is set; `encoding` and `errors` apply only then. A byte-order mark is
-    dropped. When `errors="ignore"` drops bytes, a warning names the file.
+    dropped. When `errors="ignore"` drops bytes, a warning names the file. A line over `max_line_length` characters
+    (2**28 by default) is a ValueError, and so is decoding a file that is not text.
     """
 
     def __init__(
@@ -34,14 +35,15 @@ class LineReader(LineStage):
         encoding: str = "utf-8",
         errors: str = "ignore",
         return_path: bool = True,
+        max_line_length: int | None = None,
     ) -> None:
-        super().__init__(source_datapipe, skip_lines, decode, encoding, errors, return_path)
+        super().__init__(source_datapipe, skip_lines, decode, encoding, errors, return_path, max_line_length)
         self.strip_newline = strip_newline
 
     def process_items(self, items: Iterable[Any]) -> Iterator[Any]:
         strip_newline, return_path = self.strip_newline, self.return_path
         for path, stream in open_streams(self, items, or_lines=True):
-            with self._lines(path, stream, "\n") as lines:
+            with self._lines(path, stream) as lines:
                 for line in lines:
                     if strip_newline:
                         line = line.strip("\r\n" if isinstance(line, str) else b"\r\n")

@@ -10,6 +10,7 @@ from torch.utils.data import functional_datapipe
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from torchdata.datapipes._base import Stage
+from torchdata.datapipes._io.formats import HEAD_BYTES, what_it_is
 from torchdata.datapipes._io.pairs import open_streams
 from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes._io.streams import read_up_to
@@ -40,6 +41,22 @@ def _masked(crc: int) -> bytes:
     return _CHECKSUM.pack((((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
+class _KeepsHead:
+    """A stream that remembers its first bytes, to say what the file is if it holds no records."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self._head = b""
+
+    def read(self, size: int) -> bytes:
+        data: bytes = self._stream.read(size)
+        self._head += data[: HEAD_BYTES - len(self._head)]
+        return data
+
+    def head(self) -> bytes:
+        return self._head + read_up_to(self._stream, HEAD_BYTES - len(self._head))
+
+
 def _next_record(stream: Any, crc32c: Callable[[bytes], int] | None) -> bytes | None:
     def checked(data: bytes, size: int, part: str) -> bytes:
         checksum = read_up_to(stream, _CHECKSUM.size)
@@ -47,8 +64,6 @@ def _next_record(stream: Any, crc32c: Callable[[bytes], int] | None) -> bytes | 
             raise BadRecord(f"the file ends inside its {part}. {_FETCH_AGAIN}")
         if crc32c is None or checksum == _masked(crc32c(data)):
             return data
-        if part == "length" and data.startswith(b"\x1f\x8b"):
-            raise BadRecord("it is gzip data. Put `decompress('gzip')` before this pipe.")
         advice = _FETCH_AGAIN if any(checksum) else "If its writer leaves checksums out, pass `verify=False`."
         raise BadRecord(f"the checksum of its {part} is wrong. {advice}")
 
@@ -99,13 +114,17 @@ class TFRecordLoader(Stage[TFRecordExample]):
 
     def _examples(self, path: str, stream: Any) -> Iterator[TFRecordExample]:
         crc32c = _crc32c() if self.verify else None
-        offset = 0
+        offset, start = 0, _KeepsHead(stream)
         for index in count():
             try:
-                if (record := _next_record(stream, crc32c)) is None:
+                if (record := _next_record(stream if index else start, crc32c)) is None:
                     return
                 example = parse_example(record, self.spec)
             except BadRecord as error:
+                # A record's length can look like a short signature, so a file whose first length is verified is ours.
+                head = b"" if index else start.head()
+                if head and not (crc32c and head[8:12] == _masked(crc32c(head[:8]))) and (reason := what_it_is(head)):
+                    raise RuntimeError(f"Cannot read {shown(path)} as TFRecords: {reason}") from None
                 raise RuntimeError(f"Cannot read record {index} of {shown(path)}, at byte {offset}: {error}") from None
             offset += _FRAME_BYTES + len(record)
             yield example
