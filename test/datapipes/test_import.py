@@ -16,9 +16,11 @@ LOADED_ON_USE = {
 }
 # `TarSamples` does the work of a whole chain of pipes, with their parts.
 BUILT_ON = {
+    # `decompress` checks tar headers as `load_from_tar` does.
+    "archives": ("torchdata.datapipes.iter.tar.headers.",),
     "shards": tuple(
         f"torchdata.datapipes.iter.{part}." for part in ("tar", "storage", "items.shard_names", "cache.locking")
-    )
+    ),
 }
 PROBE = """
 import json, multiprocessing, sys, threading

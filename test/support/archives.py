@@ -62,7 +62,7 @@ def zip_bytes(members, compression=zipfile.ZIP_DEFLATED):
     return out.getvalue()
 
 
-def rar4_bytes(members, method=0x30, end=True):
+def rar4_bytes(members, method=0x30, end=True, links=()):
     """An archive in the format of RAR 1.5 to 4. Members are stored, whatever `method` claims; None is a folder."""
 
     def block(kind, flags, body):
@@ -72,7 +72,8 @@ def rar4_bytes(members, method=0x30, end=True):
     out = b"Rar!\x1a\x07\x00" + block(0x73, 0, bytes(6))
     for name, content in members.items():
         data, name = content or b"", name.encode()
-        fields = (len(data), len(data), 3, zlib.crc32(data), 0x50210000, 29, method, len(name), 0o100644)
+        mode = 0o120777 if name.decode() in links else 0o100644
+        fields = (len(data), len(data), 3, zlib.crc32(data), 0x50210000, 29, method, len(name), mode)
         out += block(0x74, 0x80E0 if content is None else 0x8000, struct.pack("<IIBIIBBHI", *fields) + name) + data
     return out + (block(0x7B, 0, b"") if end else b"")
 
@@ -83,7 +84,7 @@ def varint(number):
 
 
 def rar5_bytes(members):
-    """An archive in the format of RAR 5, with stored members. None is a folder."""
+    """An archive in the format of RAR 5, with stored members. None is a folder, and (type, target) a redirection."""
 
     def block(*numbers, tail=b""):
         header = b"".join(map(varint, numbers)) + tail
@@ -92,6 +93,11 @@ def rar5_bytes(members):
 
     out = b"Rar!\x1a\x07\x01\x00" + block(1, 0, 0)
     for name, content in members.items():
+        if isinstance(content, tuple):
+            record = bytes([5, content[0], 0, len(content[1])]) + content[1].encode()
+            extra = varint(len(record)) + record
+            out += block(2, 1, len(extra), 0, 0, 0o120777, 0, 1, len(name), tail=name.encode() + extra)
+            continue
         data, name = content or b"", name.encode()
         tail = struct.pack("<I", zlib.crc32(data)) + b"\x00\x01" + varint(len(name)) + name
         out += block(2, 2, len(data), 5 if content is None else 4, len(data), 0o100644, tail=tail) + data

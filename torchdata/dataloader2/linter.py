@@ -4,8 +4,16 @@ import warnings
 
 from torchdata.dataloader2.graph import DataPipe
 from torchdata.dataloader2.graph.sharding import is_sharding_point
+from torchdata.dataloader2.graph.utils import is_pipe
 from torchdata.datapipes.iter import Cycler, ShardingFilter, Shuffler
+from torchdata.datapipes.iter.items.grouping import warn_of_wrong_group_keys
 from torchdata.datapipes.utils.topology import upstream_of
+
+
+def _warn_of_mistakes(datapipe: object) -> None:
+    """The checks that hold under any reading service."""
+    if is_pipe(datapipe):
+        warn_of_wrong_group_keys(datapipe)
 
 
 def _check_shuffle_before_sharding(datapipe: DataPipe) -> bool:

@@ -97,8 +97,7 @@ class IterDataPipe(data.IterDataPipe[_T_co]):
     ) -> IterDataPipe[Any]:
         """Gathers rows into `pyarrow.Table`s of `dataframe_size` rows. The last may have fewer."""
     def decompress(self, file_type: str | CompressionType | None = None) -> IterDataPipe[Any]:
-        """Yields `(path, opened)` for each `(path, binary stream)` of gzip, xz, bz2, tar or zip. The path is
-        unchanged."""
+        """Yields `(path, opened)` for each `(path, binary stream)` of gzip, zlib, xz, bz2, zstd, tar or zip."""
     def drop(self, indices: Hashable | list[Hashable]) -> IterDataPipe[Any]:
         """Remove the field at one position or key, or at each of a list of them, from every item."""
     def end_caching(
@@ -233,6 +232,7 @@ class IterDataPipe(data.IterDataPipe[_T_co]):
         errors: str = "ignore",
         return_path: bool = False,
         as_tuple: bool = False,
+        max_line_length: int | None = None,
         **fmtparams: Any,
     ) -> IterDataPipe[Any]:
         """Yields the rows of each `(path, stream)` as lists of strings, and closes the stream."""
@@ -244,12 +244,16 @@ class IterDataPipe(data.IterDataPipe[_T_co]):
         encoding: str = "utf-8",
         errors: str = "ignore",
         return_path: bool = False,
+        max_line_length: int | None = None,
         **fmtparams: Any,
     ) -> IterDataPipe[Any]:
         """Yields the rows of each `(path, stream)` as dicts, keyed by that file's header, and closes the
         stream."""
-    def parse_json_files(self, **kwargs: Any) -> IterDataPipe[Any]:
-        """Yields `(path, value)` for each `(path, stream)` that holds one JSON value, and closes the stream."""
+    def parse_json_files(
+        self, *, lines: bool = False, return_path: bool = True, max_line_length: int | None = None, **kwargs: Any
+    ) -> IterDataPipe[Any]:
+        """Yields `(path, value)` for each `(path, stream)` of JSON, or for each line of JSON Lines, and closes
+        the stream."""
     def pin_memory(self, device: Any = None, pin_memory_fn: Callable[..., Any] = ...) -> IterDataPipe[Any]:
         """Copies each item's tensors to pinned memory in a thread, two items ahead. Needs CUDA."""
     def prefetch(self, buffer_size: int = 10) -> IterDataPipe[Any]:
@@ -282,6 +286,7 @@ class IterDataPipe(data.IterDataPipe[_T_co]):
         encoding: str = "utf-8",
         errors: str = "ignore",
         return_path: bool = True,
+        max_line_length: int | None = None,
     ) -> IterDataPipe[Any]:
         """Yields `(path, line)` for each line of each `(path, stream)`, and closes the stream."""
     def repeat(self, times: int) -> IterDataPipe[Any]:

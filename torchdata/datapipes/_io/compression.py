@@ -1,4 +1,4 @@
-"""Unpacks gzip, zlib, bz2, xz, lzma and zstd data, for every reader.
+"""Unpacks gzip, zlib, bz2, xz, lzma and zstd data for every reader, and packs it for the writers.
 
 All formats follow one rule. Streams in a row are read as one, and zeros between or after them are padding. Other bytes
 after a complete stream are skipped with a warning, unless they are the damaged or cut start of another stream.
@@ -121,12 +121,14 @@ def _starts_a_stream(data: bytes, compression: str) -> bool:
     return sum(found != right for found, right in zip(data, signature, strict=False)) <= 1
 
 
-def _chunks(source: Any, compression: str, path: object, new_decompressor: Callable[[], Any]) -> Chunks:
+def _chunks(source: Any, compression: str, path: object, new_decompressor: Callable[[], Any], trusted: bool) -> Chunks:
     # The standard library's files stop without a word at damage near the start of any stream but the first.
     data = read_up_to(source, HEAD_BYTES)
     if not data:
         raise EOFError("it is empty")
     head = data
+    if not trusted and (found := compression_of(head)) not in (None, compression):
+        compression, new_decompressor = str(found), _decompressors(str(found), path)
     while True:
         decompressor = new_decompressor()
         while not decompressor.eof:
@@ -154,13 +156,13 @@ def _chunks(source: Any, compression: str, path: object, new_decompressor: Calla
             return
 
 
-def unpack(source: Any, compression: str, path: object) -> Chunks:
+def unpack(source: Any, compression: str, path: object, *, trusted: bool = True) -> Chunks:
     """The rest of `source`, decompressed, in non-empty chunks. `source` needs only `read`; `path` is for messages.
 
     A missing library is an error at once. Damage raises the library's own error, and a cut raises `EOFError`, both
-    after the chunks before them.
+    after the chunks before them. A `compression` that is not `trusted`, such as a suffix, gives way to the content.
     """
-    return _chunks(source, compression, path, _decompressors(compression, path))
+    return _chunks(source, compression, path, _decompressors(compression, path), trusted)
 
 
 def unpack_bz2(source: Any) -> Chunks:
@@ -171,7 +173,28 @@ def unpack_xz(source: Any) -> Chunks:
     return unpack(source, "xz", "The archive")
 
 
-def decompressed(path: str, source: StreamWrapper, compression: str) -> Member:
+def compressor(compression: str) -> Any:
+    """An object with `compress(data)` and `flush()`. The same data always gives the same bytes."""
+    if compression == "gzip":
+        return zlib.compressobj(wbits=zlib.MAX_WBITS + 16)
+    if compression == "bz2":
+        return importlib.import_module("bz2").BZ2Compressor()
+    if compression == "xz":
+        return importlib.import_module("lzma").LZMACompressor()
+    try:
+        zstd = importlib.import_module("compression.zstd")
+    except ImportError:
+        zstandard = require("zstandard", extra="zstd", needed_by="Writing zstd data")
+        return zstandard.ZstdCompressor(write_checksum=True).compressobj()
+    return zstd.ZstdCompressor(options={zstd.CompressionParameter.checksum_flag: 1})
+
+
+def compress(data: bytes, compression: str) -> bytes:
+    packer = compressor(compression)
+    return bytes(packer.compress(data) + packer.flush())
+
+
+def decompressed(path: str, source: StreamWrapper, compression: str, *, trusted: bool = True) -> Member:
     """The rest of `source`, unpacked as it is read. It can seek if `source` can."""
     origin = source.tell() if can_seek(source) else None
     started = False
@@ -183,6 +206,6 @@ def decompressed(path: str, source: StreamWrapper, compression: str) -> Member:
         elif started:
             raise io.UnsupportedOperation(f"Cannot read {shown(path)} again after an error: its source cannot seek")
         started = True
-        return unpack(source, compression, path)
+        return unpack(source, compression, path, trusted=trusted)
 
     return Member(path, start, restartable=origin is not None)

@@ -18,11 +18,13 @@ _JOIN_BYTES = 1 << 24
 
 def _raise_named(path: object, error: BaseException) -> NoReturn:
     """Put `path` into the error of a library that reads it. It keeps its type where that takes a message."""
-    opening = f"Cannot read {shown(path)}"
-    if not isinstance(error, Exception) or isinstance(error, _NOT_DAMAGE) or str(error).startswith(opening):
+    openings = (f"Cannot read {shown(path)}", f"Cannot read the tar archive {shown(path)}")
+    if not isinstance(error, Exception) or isinstance(error, _NOT_DAMAGE) or str(error).startswith(openings):
         raise error
     reason = str(error).rstrip(".") or "it ends early"
-    raise error_like(error, f"{opening}: {reason}. If the file is damaged or incomplete, fetch it again.") from error
+    raise error_like(
+        error, f"{openings[0]}: {reason}. If the file is damaged or incomplete, fetch it again."
+    ) from error
 
 
 @contextmanager
@@ -50,7 +52,7 @@ def naming_format(path: object, source: Any, *expected: str) -> Iterator[None]:
         raise
     except Exception as error:
         reason = None
-        with suppress(OSError, ValueError):
+        with suppress(Exception):
             reason = what_it_is(_head_of(source), *expected)
         if reason is None:
             raise

@@ -8,10 +8,11 @@ import tarfile
 import tracemalloc
 
 import pytest
+import zstandard
 from hypothesis import given as for_all
 from hypothesis import strategies as st
 
-from support.archives import Trickle, contents, given, opened, zip_bytes
+from support.archives import Endless, Trickle, contents, given, opened, zip_bytes
 from support.resources import descriptors
 from torchdata.datapipes.iter import Decompressor
 
@@ -155,7 +156,7 @@ def test_tar_members_are_sources_too(tmp_path, mode):
 
 
 def test_damaged_tar_names_its_file():
-    with pytest.raises(tarfile.ReadError, match=r"Cannot read a\.tar"):
+    with pytest.raises(tarfile.ReadError, match=r"Cannot read the tar archive a\.tar"):
         list(given("a.tar", b"not a tar" * 100).decompress())
     [(_, archive)] = given("a.tar.gz", tar_bytes("w:gz", random.Random(0).randbytes(300_000))[:-99_000]).decompress()
     with pytest.raises(EOFError, match=r"Cannot read a\.tar\.gz"):
@@ -177,3 +178,80 @@ def test_unknown_types():
         given("a", b"").decompress("7z")
     with pytest.raises(RuntimeError, match=r"a\.txt.*file_type"):
         list(given("a.txt", b"text").decompress())
+
+
+@pytest.mark.parametrize("name", ["a.zst", "download", "misnamed.gz"])
+def test_zstd(name):
+    assert contents(given(name, zstandard.compress(DATA)).decompress()) == [(name, DATA)]
+
+
+def test_tar_in_zstd():
+    [(_, archive)] = given("a.tzst", zstandard.compress(tar_bytes("w"))).decompress()
+    assert archive.extractfile("BZh.txt").read() == b"one"
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        *[(name, "decompress") for name in ("a", "a.gz", "a.tar", "a.tar.gz", "a.zip")],
+        *[("a", form) for form in ("load_from_zip", "load_from_rar", "load_from_xz", "load_parquet_as_df")],
+    ],
+)
+@pytest.mark.parametrize(
+    ("data", "what"),
+    [
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (b"<html><body>" + b"Sign in " * 200, "HTML"),
+        (b"\x04\x22\x4d\x18" + bytes(30), "lz4 -d"),
+    ],
+    ids=["LFS", "HTML", "lz4"],
+)
+def test_other_files_are_named_and_not_called_damaged(name, form, data, what):
+    with pytest.raises(Exception, match=what) as caught:
+        contents(getattr(given(name, data), form)())
+    assert "damaged" not in str(caught.value)
+
+
+def header(kind, size):
+    entry = tarfile.TarInfo("x")
+    entry.type, entry.size = kind, size
+    return entry.tobuf(tarfile.GNU_FORMAT)
+
+
+@pytest.mark.parametrize("before", [b"", header(tarfile.REGTYPE, 0)], ids=["first", "later"])
+@pytest.mark.parametrize(
+    ("start", "piece"),
+    [
+        (header(tarfile.GNUTYPE_LONGNAME, 2**32), b"a"),
+        (header(tarfile.XHDTYPE, 2**32), b"a"),
+        (b"", header(tarfile.GNUTYPE_LONGNAME, 0)),
+    ],
+    ids=["name", "pax", "chain"],
+)
+def test_a_tar_file_has_the_limits_on_headers(before, start, piece):
+    data = gzip.compress(Endless(before + start, piece).read(2 << 20), 1)
+    with pytest.raises(tarfile.ReadError, match=r"a\.tar\.gz.*limit of"):
+        for _, archive in given("a.tar.gz", data).decompress():
+            archive.getmembers()
+
+
+@pytest.mark.parametrize("format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_a_compressed_tar_file_is_unpacked_once(format):
+    files = {f"{number}" + "é" * 90: random.Random(number).randbytes(number * 512) for number in range(60)}
+    with tarfile.open(fileobj=(out := io.BytesIO()), mode="w:gz", format=format, compresslevel=1) as archive:
+        for name, content in files.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = len(content)
+            archive.addfile(entry, io.BytesIO(content))
+
+    class Counting(io.BytesIO):
+        total = 0
+
+        def read(self, size=-1):
+            self.total += len(data := super().read(size))
+            return data
+
+    source = Counting(out.getvalue())
+    [(_, archive)] = given("a.tgz", source).decompress()
+    assert {entry.name: archive.extractfile(entry).read() for entry in archive} == files
+    assert source.total < 1.1 * out.tell()

@@ -72,3 +72,29 @@ def test_compressed_member_without_a_program(tmp_path, monkeypatch):
     monkeypatch.setattr(rarfile, "CURRENT_SETUP", None)
     with pytest.raises(rarfile.RarCannotExec, match=r"a\.rar/x.*Install unrar"):
         contents(given("a.rar", rar4_bytes({"x": b"1"}, method=0x33)).load_from_rar())
+
+
+def test_bsdtar_alone_is_not_blamed_on_the_archive(tmp_path, monkeypatch):
+    # It answers as the real one does to the command line that rarfile builds.
+    (tmp_path / "bsdtar").write_text('#!/bin/sh\n[ "$1" = --version ]\n')
+    (tmp_path / "bsdtar").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(rarfile, "CURRENT_SETUP", None)
+    with pytest.raises(rarfile.RarCannotExec, match=r"a\.rar/x.*Install unrar, unar or 7z\."):
+        contents(given("a.rar", rar4_bytes({"x": b"1"}, method=0x33)).load_from_rar())
+
+
+@pytest.mark.parametrize(
+    "data",
+    [rar4_bytes({"x": b"1", "link": b"x"}, links=["link"])]
+    + [rar5_bytes({"x": b"1", "link": (kind, "x")}) for kind in (1, 2, 3, 4)],
+    ids=["rar 4", "unix", "windows", "junction", "hard"],
+)
+def test_links_are_skipped_with_a_warning(data):
+    with pytest.warns(UserWarning, match=r"a\.rar holds links.*'link'"):
+        assert contents(given("a.rar", data).load_from_rar()) == [("a.rar/x", b"1")]
+
+
+def test_a_reference_to_an_identical_file_has_its_content():
+    data = rar5_bytes({"x": b"1", "copy": (5, "x")})
+    assert contents(given("a.rar", data).load_from_rar()) == [("a.rar/x", b"1"), ("a.rar/copy", b"1")]

@@ -176,3 +176,15 @@ def test_error_in_a_member_leaves_out_the_credentials_in_a_url():
 def test_text_stream_is_refused(tmp_path):
     with pytest.raises(TypeError, match=r"a\.zip is open as text.*open_files\('b'\)"):
         list(opened(tmp_path, {"a.zip": zip_bytes(FILES)}, "t").load_from_zip())
+
+
+def test_links_are_skipped_with_one_warning():
+    with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
+        # `zip` gives what it reads from standard input the mode of a pipe.
+        for name, mode in [("a", 0o100644), ("b", 0o120777), ("c", 0o120777), ("-", 0o010600)]:
+            entry = zipfile.ZipInfo(name)
+            entry.external_attr = mode << 16
+            archive.writestr(entry, "a")
+    with pytest.warns(UserWarning, match=r"a\.zip holds links.*2 in all.*'b'") as caught:
+        assert contents(given("a.zip", data.getvalue()).load_from_zip()) == [("a.zip/a", b"a"), ("a.zip/-", b"a")]
+    assert len(caught) == 1

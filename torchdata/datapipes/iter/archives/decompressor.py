@@ -11,13 +11,15 @@ from torch.utils.data import functional_datapipe
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from torchdata.datapipes._base import Stage
-from torchdata.datapipes._io.compression import decompressed
-from torchdata.datapipes._io.member import naming
+from torchdata.datapipes._io.compression import compression_of, decompressed
+from torchdata.datapipes._io.formats import HEAD_BYTES, format_of, what_it_is
+from torchdata.datapipes._io.member import naming, naming_format
 from torchdata.datapipes._io.pairs import open_streams
 from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes._io.seeking import random_access
 from torchdata.datapipes._io.streams import parent_of_members, read_up_to
-from torchdata.datapipes.iter.archives.zip_loader import ENTRY_MARK, open_zip
+from torchdata.datapipes.iter.archives.tar_file import CheckedTarFile
+from torchdata.datapipes.iter.archives.zip_loader import open_zip
 
 
 class CompressionType(enum.Enum):
@@ -32,24 +34,29 @@ class CompressionType(enum.Enum):
     TAR = "tar"
     ZIP = "zip"
     BZIP2 = "bz2"
+    ZSTD = "zstd"
+    ZLIB = "zlib"
 
 
-_CODECS = {CompressionType.GZIP: "gzip", CompressionType.LZMA: "xz", CompressionType.BZIP2: "bz2"}
+_COMPRESSIONS = {
+    CompressionType.GZIP: "gzip",
+    CompressionType.LZMA: "xz",
+    CompressionType.BZIP2: "bz2",
+    CompressionType.ZSTD: "zstd",
+    CompressionType.ZLIB: "zlib",
+}
+_BY_CONTENT = {name: kind for kind, name in _COMPRESSIONS.items()} | {
+    "tar": CompressionType.TAR,
+    "zip": CompressionType.ZIP,
+}
 _BY_SUFFIX = {
-    **dict.fromkeys([".tar", ".tar.gz", ".tar.xz", ".tgz", ".txz", ".tbz2"], CompressionType.TAR),
+    **dict.fromkeys([".tar", ".tar.gz", ".tar.xz", ".tgz", ".txz", ".tbz2", ".tzst"], CompressionType.TAR),
     ".gz": CompressionType.GZIP,
     ".xz": CompressionType.LZMA,
     ".lzma": CompressionType.LZMA,
     ".bz2": CompressionType.BZIP2,
+    ".zst": CompressionType.ZSTD,
     ".zip": CompressionType.ZIP,
-}
-# Offset and bytes. Tar comes first, because it begins with a name, which may look like any other mark.
-_MARKS = {
-    CompressionType.TAR: (257, b"ustar"),
-    CompressionType.GZIP: (0, b"\x1f\x8b"),
-    CompressionType.LZMA: (0, b"\xfd7zXZ\0"),
-    CompressionType.BZIP2: (0, b"BZh"),
-    CompressionType.ZIP: (0, ENTRY_MARK),
 }
 
 
@@ -58,42 +65,45 @@ def _type_by_name(path: str) -> CompressionType | None:
     return _BY_SUFFIX.get("".join(name.suffixes)) or _BY_SUFFIX.get(name.suffix)
 
 
-def _type_by_content(source: Any) -> CompressionType | None:
+def _head(source: Any) -> bytes:
     origin = source.tell()
-    head = read_up_to(source, tarfile.BLOCKSIZE)
+    head = read_up_to(source, HEAD_BYTES)
     source.seek(origin)
-    return next((kind for kind, (offset, mark) in _MARKS.items() if head.startswith(mark, offset)), None)
+    return head
 
 
-def _open(path: str, source: StreamWrapper, kind: CompressionType | None) -> Any:
-    kind = kind or _type_by_content(source)
-    if kind is None:
-        raise RuntimeError(
-            f"Neither the file extension nor the content of {shown(path)} is that of gzip, xz, bz2, tar or zip. "
-            "Filter it out, or pass `file_type`."
-        )
-    if kind is CompressionType.ZIP:
-        return open_zip(path, source)
-    if kind is CompressionType.TAR:
-        packing = _type_by_content(source)
-        with naming(path):
-            if packing in _CODECS:
-                return tarfile.open(fileobj=decompressed(path, source, _CODECS[packing]), mode="r:")
-            return tarfile.open(fileobj=source)
-    return decompressed(path, source, _CODECS[kind])
+def _type_by_content(path: str, source: Any) -> CompressionType:
+    head = _head(source)
+    found = format_of(head)
+    if kind := _BY_CONTENT.get(compression_of(head) or (found.name if found else "")):
+        return kind
+    if found:
+        raise RuntimeError(f"Cannot decompress {shown(path)}: {what_it_is(head)}")
+    raise RuntimeError(
+        f"Neither the file extension nor the content of {shown(path)} is that of gzip, zlib, xz, bz2, zstd, tar or "
+        "zip. Filter it out, or pass `file_type`."
+    )
+
+
+def _open_tar(path: str, source: StreamWrapper) -> tarfile.TarFile:
+    compression = compression_of(_head(source))
+    file = decompressed(path, source, compression) if compression else source
+    with naming(path), naming_format(path, file, "tar"):
+        return CheckedTarFile(path, file)
 
 
 @functional_datapipe("decompress")
 class Decompressor(Stage[tuple[str, StreamWrapper]]):
-    """Yields `(path, opened)` for each `(path, binary stream)` of gzip, xz, bz2, tar or zip. The path is unchanged.
+    """Yields `(path, opened)` for each `(path, binary stream)` of gzip, zlib, xz, bz2, zstd, tar or zip.
 
     >>> import gzip, io
     >>> files = IterableWrapper([("a.txt.gz", io.BytesIO(gzip.compress(b"one")))])
     >>> [(path, stream.read()) for path, stream in files.decompress()]
     [('a.txt.gz', b'one')]
 
-    `opened` wraps the decompressed stream, or for an archive its `TarFile` or `ZipFile`. The type is `file_type`
-    ("gzip", "lzma", "bz2", "tar" or "zip", in any case), or else follows from the suffix, or else from the content.
+    The path is unchanged. `opened` wraps the decompressed stream, or for an archive its `TarFile` or `ZipFile`. The
+    type is `file_type` ("gzip", "zlib", "lzma", "bz2", "zstd", "tar" or "zip", in any case), or else follows from the
+    suffix, or else from the content.
     """
 
     types = CompressionType
@@ -111,12 +121,20 @@ class Decompressor(Stage[tuple[str, StreamWrapper]]):
                 f"`file_type` {file_type!r} is not a valid CompressionType. Use one of {choices}."
             ) from None
 
+    def _open(self, path: str, source: StreamWrapper, kind: CompressionType) -> Any:
+        if kind is CompressionType.ZIP:
+            return open_zip(path, source)
+        if kind is CompressionType.TAR:
+            return _open_tar(path, source)
+        return decompressed(path, source, _COMPRESSIONS[kind], trusted=self.file_type is not None)
+
     def process_items(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
         for path, stream in open_streams(self, items, binary=True):
             name = os.fspath(path)
             kind = self.file_type or _type_by_name(name)
-            with (parent_of_members if kind in _CODECS else random_access)(stream) as source:
-                yield path, StreamWrapper(_open(name, source, kind), source, name=name)
+            with (parent_of_members if kind in _COMPRESSIONS else random_access)(stream) as source:
+                opened = self._open(name, source, kind or _type_by_content(name, source))
+                yield path, StreamWrapper(opened, source, name=name)
 
 
 @functional_datapipe("extract")

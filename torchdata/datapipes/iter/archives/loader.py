@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from torchdata.datapipes._base import Stage
 from torchdata.datapipes._io.pairs import open_streams
+from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes.utils.lengths import declared_length
 
 
@@ -30,6 +32,16 @@ class Loader(Stage[tuple[str, StreamWrapper]]):
 
     def __len__(self) -> int:
         return declared_length(self, self.length)
+
+
+def warn_of_links(path: str, names: list[str], remedy: str) -> None:
+    """Links are skipped, as in tar archives. What one stores is the name of its target, not the content."""
+    if names:
+        warnings.warn(
+            f"The archive {shown(path)} holds links, which are skipped: {len(names)} in all, starting with "
+            f"{names[0]!r}. To store their contents, make the archive {remedy}.",
+            stacklevel=1,
+        )
 
 
 def member_path(archive_path: str, name: str) -> str:

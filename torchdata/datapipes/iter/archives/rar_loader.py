@@ -13,11 +13,11 @@ from typing import Any
 from torch.utils.data import functional_datapipe
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from torchdata.datapipes._io.member import Chunks, Member, naming, read_and_close
+from torchdata.datapipes._io.member import Chunks, Member, naming, naming_format, read_and_close
 from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes._io.streams import can_seek, parent_of_members, unwrapped
 from torchdata.datapipes._optional import require
-from torchdata.datapipes.iter.archives.loader import Loader, member_path
+from torchdata.datapipes.iter.archives.loader import Loader, member_path, warn_of_links
 
 
 def _rarfile() -> Any:
@@ -44,7 +44,7 @@ def _on_disk(stream: Any) -> tuple[Any, str]:
 def _open_rar(path: str, filename: str) -> Any:
     rarfile = _rarfile()
     blocks: list[Any] = []
-    with naming(path):
+    with naming(path), naming_format(path, filename, "rar"):
         try:
             archive = rarfile.RarFile(filename, errors="strict", info_callback=blocks.append)
         except rarfile.NeedFirstVolume as error:
@@ -76,11 +76,22 @@ def _content(path: str, archive: Any, entry: Any) -> Chunks:
         raise _encrypted(path)
     try:
         yield from read_and_close(archive.open(entry))
-    except rarfile.RarCannotExec as error:
+    except rarfile.Error as error:
+        # rarfile falls back on bsdtar, but puts "--" between "-f" and the archive, and then reports damage.
+        setup = getattr(rarfile.CURRENT_SETUP, "setup", None)
+        ran_bsdtar = setup is rarfile.BSDTAR_CONFIG and entry.compress_type != rarfile.RAR_M0
+        if not (ran_bsdtar or isinstance(error, rarfile.RarCannotExec)):
+            raise
         raise rarfile.RarCannotExec(
-            f"Cannot read {shown(path)}: it is compressed, and no program to unpack it was found. "
-            "Install unrar, unar, 7z or bsdtar."
+            f"Cannot read {shown(path)}: it is compressed, and no working program to unpack it was found. "
+            "Install unrar, unar or 7z."
         ) from error
+
+
+def _is_link(entry: Any) -> bool:
+    # A reference to an identical file (`rar -oi`) is not a link: it unpacks as a file, and rarfile reads it as one.
+    redirection = entry.file_redir and entry.file_redir[0]
+    return bool(entry.is_symlink() or redirection == _rarfile().RAR5_XREDIR_HARD_LINK)
 
 
 @functional_datapipe("load_from_rar")
@@ -96,9 +107,9 @@ class RarArchiveLoader(Loader):
     >>> [(path, stream.read()) for path, stream in members]
     [('a.rar/1.txt', b'one')]
 
-    It needs the `rar` extra and, for compressed members, one of the programs unrar, unar, 7z and bsdtar. Members can
-    be read later and in any order. An archive that is not a local file is copied to one. `length` is what `len`
-    reports.
+    It needs the `rar` extra and, for compressed members, one of the programs unrar, unar and 7z. Members can be read
+    later and in any order. An archive that is not a local file is copied to one. Links are skipped, with a warning.
+    `length` is what `len` reports.
     """
 
     def __init__(self, datapipe: Iterable[tuple[str, Any]], *, length: int = -1) -> None:
@@ -109,8 +120,10 @@ class RarArchiveLoader(Loader):
         stream, filename = _on_disk(stream)
         with parent_of_members(stream) as source:
             archive = _open_rar(path, filename)
+            links = [entry.filename for entry in archive.infolist() if _is_link(entry)]
+            warn_of_links(path, links, "without rar's switches `-ol` and `-oh`")
             for entry in archive.infolist():
-                if not entry.is_dir():
+                if not (entry.is_dir() or _is_link(entry)):
                     inner = member_path(path, entry.filename)
                     member = Member(inner, functools.partial(_content, inner, archive, entry), pickles=True)
                     yield inner, StreamWrapper(member, source, name=inner)

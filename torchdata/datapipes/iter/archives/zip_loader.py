@@ -2,6 +2,7 @@
 
 import functools
 import os
+import stat
 import struct
 import zipfile
 import zlib
@@ -12,13 +13,13 @@ from typing import Any
 from torch.utils.data import functional_datapipe
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from torchdata.datapipes._io.member import Chunks, Member, naming, read_and_close
+from torchdata.datapipes._io.member import Chunks, Member, naming, naming_format, read_and_close
 from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes._io.seeking import random_access
 from torchdata.datapipes._io.streams import read_up_to
-from torchdata.datapipes.iter.archives.loader import Loader, member_path
+from torchdata.datapipes.iter.archives.loader import Loader, member_path, warn_of_links
 
-ENTRY_MARK = b"PK\x03\x04"
+_ENTRY_MARK = b"PK\x03\x04"
 _DIRECTORY_MARK = b"PK\x01\x02"
 _ENCRYPTED_FLAG = 0x1
 _UTF8_NAME_FLAG = 0x800
@@ -28,9 +29,9 @@ _SIGNS_OF_DAMAGE = (EOFError, UnicodeDecodeError, OverflowError, struct.error, z
 
 
 def open_zip(path: str, stream: Any) -> zipfile.ZipFile:
-    with naming(path):
+    with naming(path), naming_format(path, stream, "zip"):
         stream.seek(0)
-        starts_with_entry = read_up_to(stream, len(ENTRY_MARK)) == ENTRY_MARK
+        starts_with_entry = read_up_to(stream, len(_ENTRY_MARK)) == _ENTRY_MARK
         try:
             archive = zipfile.ZipFile(stream)
         except _SIGNS_OF_DAMAGE as error:
@@ -54,6 +55,10 @@ def _name(entry: zipfile.ZipInfo) -> str:
         with suppress(UnicodeError):
             name = name.encode("cp437").decode("utf-8")
     return name.replace("\\", "/") if entry.create_system == _MADE_ON_WINDOWS else name
+
+
+def _is_link(entry: zipfile.ZipInfo) -> bool:
+    return stat.S_ISLNK(entry.external_attr >> 16)
 
 
 def _content(path: str, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Chunks:
@@ -82,15 +87,18 @@ class ZipArchiveLoader(Loader):
     [('a.zip/train/1.txt', b'one')]
 
     Members can be read later and in any order; the archive closes with the last of them. An archive that cannot seek
-    is copied first, because its list of members is at the end. `length` is what `len` reports.
+    is copied first, because its list of members is at the end. Links are skipped, with a warning. `length` is what
+    `len` reports.
     """
 
     def _members(self, path: str, stream: Any) -> Iterator[tuple[str, StreamWrapper]]:
         with random_access(stream) as source:
             archive = open_zip(path, source)
+            links = [_name(entry) for entry in archive.infolist() if _is_link(entry)]
+            warn_of_links(path, links, "without `zip --symlinks` (`-y`)")
             for entry in archive.infolist():
                 name = _name(entry)
-                if name.endswith("/") and not entry.file_size:
+                if (name.endswith("/") and not entry.file_size) or _is_link(entry):
                     continue
                 inner = os.path.normpath(member_path(path, name))
                 content = functools.partial(_content, inner, archive, entry)
