@@ -5,10 +5,11 @@ from torch.utils.data.datapipes.utils.common import StreamWrapper
 from torchdata.datapipes._base import publish
 from torchdata.datapipes.utils.decoding import decode_sample
 from torchdata.datapipes.utils.drawing import to_graph
+from torchdata.datapipes.utils.encoding import encode_sample
 from torchdata.datapipes.utils.pinning import pin_memory_fn
 from torchdata.datapipes.utils.spacing import _Spacer  # noqa: F401 (pickled under this module's name)
 from torchdata.datapipes.utils.streams import janitor
 
-__all__ = ["StreamWrapper", "decode_sample", "janitor", "pin_memory_fn", "to_graph"]
+__all__ = ["StreamWrapper", "decode_sample", "encode_sample", "janitor", "pin_memory_fn", "to_graph"]
 
 publish(globals())

@@ -6,24 +6,20 @@ import json
 import os
 import pickle
 import re
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from torchdata.datapipes._optional import require
+from torchdata.datapipes._io.encodings import decode_text
+from torchdata.datapipes.utils.images import open_image, unit_values, with_8_bits
 
 Handler = Callable[[str, Any], Any]
 
 _IMAGE_KEYS = frozenset({"jpg", "jpeg", "png", "pbm", "pgm", "pnm", "ppm"})
-# Extensions are often wrong. Left to itself, Pillow would also take formats that it opens by running a program.
-_IMAGE_FORMATS = ("JPEG", "PNG", "PPM", "GIF", "BMP", "TIFF", "WEBP")
 _IMAGE_SPEC = re.compile(r"(?P<container>torch|pil|)(?P<mode>l|rgba|rgb|)(?P<bytes>8?)")
-
-
-def _text(data: bytes) -> str:
-    return data.decode("utf-8-sig")
 
 
 def _or_pass(decode: Callable[[bytes], Any], data: bytes) -> Any:
@@ -34,7 +30,7 @@ def _or_pass(decode: Callable[[bytes], Any], data: bytes) -> Any:
 
 
 def _integer(data: bytes) -> int:
-    return int(_text(data))
+    return int(decode_text(data))
 
 
 def _tensors(data: bytes) -> Any:
@@ -42,8 +38,8 @@ def _tensors(data: bytes) -> Any:
 
 
 _BY_KEY: dict[str, Callable[[bytes], Any]] = {
-    "": functools.partial(_or_pass, _text),
-    **dict.fromkeys(["txt", "text", "transcript"], _text),
+    "": functools.partial(_or_pass, decode_text),
+    **dict.fromkeys(["txt", "text", "transcript"], decode_text),
     **dict.fromkeys(["cls", "cls2", "class", "count", "id", "index", "inx"], functools.partial(_or_pass, _integer)),
     **dict.fromkeys(["json", "jsn"], json.loads),
     **dict.fromkeys(["pickle", "pyd"], pickle.loads),
@@ -75,12 +71,21 @@ def basichandlers(extension: str, data: bytes) -> Any:
 def _decode_image(container: str, mode: str, as_bytes: bool, extension: str, data: bytes) -> Any:
     if extension.lower() not in _IMAGE_KEYS:
         return None
-    pillow = require("PIL.Image", extra="images", needed_by="Decoding images")
-    with pillow.open(io.BytesIO(data), formats=_IMAGE_FORMATS) as file:
-        image = file.convert(mode)
+
+    def warn(problem: str) -> None:
+        warnings.warn(f"A {extension!r} image {problem}. To get all of it, pass a handler of your own.", stacklevel=1)
+
+    stored = open_image(data, warn)
+    grey = unit_values(stored)
+    if grey is not None and (as_bytes or container == "pil"):
+        warn("has more than 8 bits, which are scaled down to 8")
+    image = with_8_bits(stored).convert(mode)
     if container == "pil":
         return image
     pixels = np.array(image) if as_bytes else np.asarray(image, dtype=np.float32) / 255
+    if grey is not None and not as_bytes:
+        # Floats have room for all 16 bits.
+        np.atleast_3d(pixels)[..., :3] = grey[..., None]
     return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1).contiguous() if container == "torch" else pixels
 
 
