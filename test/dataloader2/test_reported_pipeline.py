@@ -2,18 +2,20 @@
 
 import os
 
+import pandas as pd
 import pytest
 from expecttest import assert_expected_inline
 from torch.utils.data import DataLoader
 from torch.utils.data.graph import traverse_dps as torch_traverse_dps
 
 from support.loaders import START_METHODS, Unpicklables, load, read_unpicklable, take
+from support.reset_bug import reset_with_full_buffer, with_tarfile_members
 from support.shards import checked_key, payload, sample_keys, write_shards
 from torchdata.dataloader2 import DataLoader2, InProcessReadingService
 from torchdata.dataloader2.graph import list_dps, traverse_dps
 from torchdata.dataloader2.random import SeedGenerator
 from torchdata.dataloader2.utils import WorkerInfo, process_init_fn, process_reset_fn
-from torchdata.datapipes.iter import FileLister
+from torchdata.datapipes.iter import FileLister, IterableWrapper, IterDataPipe
 
 KEYS = sample_keys(0, 100) + sample_keys(1, 100)
 
@@ -27,15 +29,24 @@ def samples(shards):
     return FileLister(os.path.dirname(shards[0]), masks="shard*.tar").open_files("rb").load_from_tar().webdataset()
 
 
+def assert_three_epochs(loader):
+    epochs = [list(loader) for _ in range(3)]
+    assert [len(epoch) for epoch in epochs] == [20, 20, 20]
+    assert {key for epoch in epochs for key in epoch} <= set(KEYS[:55])
+    assert len(set(map(tuple, epochs))) == 3
+
+
 @pytest.mark.parametrize("method", START_METHODS)
 def test_reported_pipeline_runs_epoch_after_epoch(shards, method):
+    pipe = samples(shards).map(with_tarfile_members).shuffle(buffer_size=50).header(5).map(checked_key)
+    with load(pipe, 4, method, worker_reset_fn=reset_with_full_buffer) as loader:
+        assert_three_epochs(loader)
+
+
+def test_reported_pipeline_as_it_was_written(shards):
     pipe = samples(shards).shuffle(buffer_size=50).header(5).map(checked_key)
-    with load(pipe, 4, method) as loader:
-        with pytest.warns(UserWarning, match="no sharding point"):
-            epochs = [list(loader) for _ in range(3)]
-        assert [len(epoch) for epoch in epochs] == [20, 20, 20]
-        assert {key for epoch in epochs for key in epoch} <= set(KEYS[:55])
-        assert len(set(map(tuple, epochs))) == 3
+    with load(pipe, 4) as loader, pytest.warns(UserWarning, match="no sharding point"):
+        assert_three_epochs(loader)
 
 
 def test_graph_of_the_reported_pipeline_in_mid_epoch(shards):
@@ -60,20 +71,13 @@ def test_reset_passes_over_a_buffer_on_which_torchs_walk_raises(shards):
     assert all(data == payload(name) for order in [first, *orders] for name, data in order)
 
 
-def walk_in_mid_epoch(datapipe, info, seed_generator):
-    """Leaves the buffer full, whatever the loader has cleared, and resets once more."""
-    running = iter(datapipe)
-    next(running)
-    return process_reset_fn(datapipe, info, seed_generator)
-
-
 @pytest.mark.parametrize("in_workers", [False, True])
 def test_epochs_with_unpicklable_items_in_the_buffer(shards, in_workers):
     pipe = Unpicklables(shards).sharding_filter().shuffle(buffer_size=50).map(read_unpicklable)
     if in_workers:
-        loader = load(pipe, worker_reset_fn=walk_in_mid_epoch)
+        loader = load(pipe, worker_reset_fn=reset_with_full_buffer)
     else:
-        loader = DataLoader2(pipe, reading_service=InProcessReadingService(reset_fn=walk_in_mid_epoch))
+        loader = DataLoader2(pipe, reading_service=InProcessReadingService(reset_fn=reset_with_full_buffer))
     with loader:
         for _ in range(3):
             take(iter(loader), 5)
@@ -112,3 +116,50 @@ def test_epochs_lengths_and_states_pickle_no_data():
             assert sorted(loader) == list(range(len(loader)))
             loader.state_dict()
     assert Row.pickled == 0
+
+
+class Catalogue(IterDataPipe):
+    def __init__(self, frame):
+        self.frame = frame
+
+    def __iter__(self):
+        for source in self.frame["source"]:
+            yield from source
+
+
+class DataModule:
+    def __init__(self, validation):
+        self.validation = validation
+
+    def transform(self, item):
+        return item
+
+
+class Connected(IterDataPipe):
+    def __init__(self, source, transform):
+        self.source, self.transform, self.connection = source, transform, None
+
+    def __getstate__(self):
+        return {**super().__getstate__(), "connection": None}
+
+    def __iter__(self):
+        yield from map(self.transform, self.source)
+
+
+def test_sources_in_a_data_frame_are_sharded():
+    sources = [IterableWrapper(range(start, start + 50)).shuffle().sharding_filter() for start in (0, 50)]
+    frame = pd.DataFrame({"weight": [0.5, 0.5], "source": [None, None]})
+    frame.at[0, "source"], frame.at[1, "source"] = sources
+    with load(Catalogue(frame)) as loader:
+        assert sorted(item for item in loader) == list(range(100))
+
+
+def test_the_other_pipes_of_a_data_module_stay_out_of_the_graph():
+    def epoch(validation):
+        source = IterableWrapper(range(100)).shuffle()
+        with load(Connected(source, DataModule(validation).transform).sharding_filter()) as loader:
+            loader.seed(1)
+            return list(loader)
+
+    order = epoch(IterableWrapper(range(10)).shuffle().sharding_filter())
+    assert order == epoch(None) and sorted(order) == list(range(100))
