@@ -18,9 +18,7 @@ LOADED_ON_USE = {
 BUILT_ON = {
     # `decompress` checks tar headers as `load_from_tar` does.
     "archives": ("torchdata.datapipes.iter.tar.headers.",),
-    "shards": tuple(
-        f"torchdata.datapipes.iter.{part}." for part in ("tar", "storage", "items.shard_names", "cache.locking")
-    ),
+    "shards": tuple(f"torchdata.datapipes.iter.{part}." for part in ("tar", "items.shard_names", "cache.locking")),
 }
 PROBE = """
 import json, multiprocessing, sys, threading
@@ -81,7 +79,9 @@ def imported_by(path):
 
 def test_a_family_imports_only_itself_and_shared_modules():
     crossings = []
-    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py", PACKAGE / "iter" / "__init__.py"}:
+    for path in set(PACKAGE.rglob("*.py")) - {
+        PACKAGE / name for name in ("__init__.py", "__main__.py", "iter/__init__.py")
+    }:
         own = ".".join(path.parent.relative_to(ROOT).parts) + "."
         for name in imported_by(path):
             is_pipe = name.startswith(("torchdata.datapipes.iter", "torchdata.datapipes.map"))

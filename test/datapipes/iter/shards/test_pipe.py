@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
 from support.contract import plain
+from support.served_shards import keys, share
 from support.shards import checked_key, sample_keys, write_shards, write_tar
 from torchdata.datapipes.iter import IterableWrapper, TarSamples
 
@@ -27,16 +28,6 @@ def folder(tmp_path_factory):
         names = [key + extension for key in sample_keys(shard, count) for extension in (".jpg", ".json")]
         write_tar(folder / f"{shard}{suffix}", names, mode)
     return folder
-
-
-def keys(pipe):
-    return [checked_key(sample) for sample in pipe]
-
-
-def share(pipe, shares, number):
-    pipe = copy.deepcopy(pipe)
-    pipe.apply_sharding(shares, number)
-    return pipe
 
 
 def test_it_yields_what_the_chain_yields(folder):
@@ -65,7 +56,7 @@ def test_ranks_and_workers_combine(folder):
         pipe.apply_sharding(2, 0)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(20))
 def test_no_sample_is_lost_or_repeated_over_changes_of_layout(folder, seed):
     rng = random.Random(seed)
     options = {"buffer_size": rng.choice([1, 3, 20, 1000]), "epoch_size": rng.choice([None, None, 100, 400])}

@@ -14,6 +14,7 @@ MAX_COUNTS_BYTES = 128 << 20
 # Of the summary that `python -m torchdata.datapipes index` writes for a folder. This is a stored format:
 # {"format": 1, "shards": [{"name": "0.tar", "samples": 1000, "size": 10240}]}
 SUMMARY_VERSION = 1
+SUMMARY_NAME = "counts.json"
 _EXAMPLE = '{"train-0.tar": 1000, "train-1.tar": 998}'
 
 
@@ -95,6 +96,10 @@ class Counts:
     def __init__(self, entries: dict[str, Count]) -> None:
         self.entries = entries
         self._by_file_name: dict[str, Count | None] | None = None
+
+    @property
+    def is_summary(self) -> bool:
+        return any(count.size is not None for count in self.entries.values())
 
     @classmethod
     def from_mapping(cls, mapping: Mapping[Any, Any]) -> "Counts":

@@ -29,18 +29,29 @@ _MAX_SHARD_BYTES = 1 << 62
 
 
 def split_location(shard: str) -> tuple[str, str, str]:
-    """A shard's folder with its last slash, its file name, and the query if it is an HTTP URL with one."""
+    """A shard's folder with its last slash, its file name, and what follows that, such as a URL's query."""
     query = ""
-    if shard[:8].lower().startswith(("http://", "https://")) and (found := re.search("[?#]", shard)):
+    if shard.startswith(("zip://", "tar://")) and (link := shard.find("::")) > 0:
+        # In one of fsspec's chains, the archive that holds the shard comes last.
+        shard, query = shard[:link], shard[link:]
+    elif shard[:8].lower().startswith(("http://", "https://")) and (found := re.search("[?#]", shard)):
         shard, query = shard[: found.start()], shard[found.start() :]
     cut = max(shard.rfind("/"), shard.rfind(os.sep)) + 1
     return shard[:cut], shard[cut:], query
 
 
+def beside(location: str, name: str) -> str:
+    """The file `name` in the folder of `location`. A query is kept, since one token often covers a whole folder."""
+    folder, _, query = split_location(location)
+    return folder + name + query
+
+
+def index_name(shard: str) -> str:
+    return f"{split_location(shard)[1]}.idx"
+
+
 def index_location(shard: str) -> str:
-    """The path or URL of the index of `shard`. A query is kept, since one token often covers a whole folder."""
-    folder, name, query = split_location(shard)
-    return f"{folder}{INDEX_FOLDER}/{name}.idx{query}"
+    return beside(shard, f"{INDEX_FOLDER}/{index_name(shard)}")
 
 
 def is_whole_number(value: Any, limit: int) -> bool:
@@ -103,3 +114,9 @@ class ShardIndex:
             offsets = [block * BLOCKSIZE for block in accumulate(blocks)]
         samples: Any = fields.get("samples")
         return cls(fields.get("size"), samples, offsets, fields.get("version"))
+
+
+def without_offsets(head: bytes) -> bytes | None:
+    """The index that begins with `head`, less its offsets, if that is enough. It parses far quicker."""
+    fields, found, _ = head.partition(b',"blocks":')
+    return fields + b"}" if found else None

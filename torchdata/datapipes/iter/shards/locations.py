@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torchdata.datapipes._io.redaction import public_name
+from torchdata.datapipes._io.stores import glob_urls, list_urls
 from torchdata.datapipes.iter.items.shard_names import Pattern
 from torchdata.datapipes.iter.shards.index import split_location
 
@@ -14,6 +15,7 @@ Location = str | os.PathLike[str]
 
 MAX_SHARDS = 5_000_000
 _TAR_NAME = re.compile(r"(?i)\.(?:tar(?:\.(?:gz|bz2|xz|lzma|zst|zstd|lz4))?|tgz|tbz2?|txz|tzst)\Z")
+_THREAD_SAFE = {"http", "https", "s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "hf", "webhdfs"}
 _WILDCARD = re.compile(r"[*?[]")
 
 
@@ -23,6 +25,17 @@ def is_local(location: str) -> bool:
 
 def is_http(location: str) -> bool:
     return location[:8].lower().startswith(("http://", "https://"))
+
+
+def allows_threads(location: str) -> bool:
+    """Whether several threads may use the client of this store at once, as they may not with FTP or SFTP."""
+    return is_local(location) or location.partition("://")[0].lower() in _THREAD_SAFE
+
+
+def options_for(location: str, shard: str, options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """`options` if `location` is in the store of `shard`. They may hold credentials, which no other host should get."""
+    parts = 3 if is_http(location) else 1
+    return options if not is_local(location) and location.split("/")[:parts] == shard.split("/")[:parts] else {}
 
 
 def patterns_in(shards: Any) -> list[str]:
@@ -38,9 +51,7 @@ def patterns_in(shards: Any) -> list[str]:
         if not text or "\0" in text:
             raise ValueError("TarSamples' `shards` has a name that is empty or holds a null character.")
         if text.startswith("pipe:"):
-            raise ValueError(
-                "TarSamples runs no `pipe:` commands. Give it the shards' URLs, such as s3://bucket/0.tar."
-            )
+            raise ValueError("TarSamples runs no `pipe:` commands. Give it URLs, such as s3://bucket/0.tar.")
         _check_number(len(patterns))
     # A set has another order in each process.
     return sorted(patterns) if isinstance(shards, (set, frozenset)) else patterns
@@ -106,4 +117,10 @@ def _local_files(name: str, is_glob: bool) -> list[str] | None:
 
 
 def _remote_files(name: str, is_glob: bool, options: Mapping[str, Any]) -> list[str] | None:
-    return None
+    if is_glob and (files := glob_urls(name, options)):
+        return files
+    # Nothing under a name leaves the possibility that it is a file.
+    files = list_urls(name, options)
+    if files and files != [name]:
+        return files
+    return [] if "*" in name or name.endswith("/") else None

@@ -14,11 +14,14 @@ from torchdata.datapipes._base import Pipe
 from torchdata.datapipes._traits import Traits
 from torchdata.datapipes.iter.shards.cache import BLOCK_BYTES, BlockCache
 from torchdata.datapipes.iter.shards.counting import find_counts
+from torchdata.datapipes.iter.shards.fetching import Opener
 from torchdata.datapipes.iter.shards.index import MAX_SAMPLES
+from torchdata.datapipes.iter.shards.indexing import Scanner
 from torchdata.datapipes.iter.shards.locations import Location, find_shards, patterns_in
 from torchdata.datapipes.iter.shards.order import Interval, Line, Share, derived_seed, remaining, share_of
 from torchdata.datapipes.iter.shards.reading import Reader
 from torchdata.datapipes.iter.shards.table import _ShardTable
+from torchdata.datapipes.iter.tar.shard import ReadHistory
 from torchdata.datapipes.utils.arguments import as_integer, at_least
 
 # What fixes the order of a pass: the seed, unless there is none yet; the epoch; and the cuts, if `seek` has set it.
@@ -54,8 +57,12 @@ class TarSamples(Pipe[dict[str, Any]]):
         on_error: "warn" skips what cannot be read of a damaged shard, where "raise" raises `tarfile.ReadError`.
     """
 
-    _run_state = ("_position", "_skipped")
-    _unlisted = ("storage_options",)
+    _run_state = ("_position", "_skipped", "_history")
+    # `shuffle` is the name of a method of every pipe, too.
+    _unlisted = ("storage_options", "shuffle")
+    _history: ReadHistory | None = None
+    # The `counts` file, if `index --to` has written it. The shards' indexes are then beside it.
+    _summary: str | None = None
     _position = 0
     # Over all passes.
     _skipped = 0
@@ -99,7 +106,9 @@ class TarSamples(Pipe[dict[str, Any]]):
         self._groups: dict[int, tuple[int, int]] = {}
         patterns = patterns_in(shards)
         locations = find_shards(patterns, self.storage_options)
-        found = find_counts(locations, patterns, counts, self.storage_options, tolerant=on_error == "warn")
+        self._history = ReadHistory()
+        scanner = Scanner(self.storage_options, self._history, tolerant=on_error == "warn")
+        found, self._summary = find_counts(locations, patterns, counts, scanner)
         self._table = _ShardTable(locations, found)
 
     def declare_traits(self) -> Traits:
@@ -209,7 +218,9 @@ class TarSamples(Pipe[dict[str, Any]]):
             intervals, self._position = [Interval(share, 0, len(self))], 0
         line = Line(self._table.counts, seed if self._shuffle else None)
         cache = BlockCache(self.cache, self.cache_bytes) if self.cache and self.cache_bytes else None
-        reader = Reader(self._table, self.storage_options, cache, tolerant=self.on_error == "warn")
+        self._history = self._history or ReadHistory()
+        opener = Opener(self.storage_options, cache, self._summary, tolerant=self.on_error == "warn")
+        reader = Reader(self._table, opener, self._history)
         for origin, first, last in intervals:
             if first == last:
                 continue

@@ -1,27 +1,41 @@
 """Reads the samples of a share in its order, and checks the shards against their counts."""
 
+import tarfile
+import warnings
 from bisect import bisect_right
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
-from typing import Any
+from functools import partial
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
+from torchdata.datapipes._io.compression import compression_of
 from torchdata.datapipes._io.redaction import public_name
-from torchdata.datapipes.iter.shards.cache import BlockCache
+from torchdata.datapipes._io.sources import read_ahead_bytes
+from torchdata.datapipes._io.stores import open_source
+from torchdata.datapipes.iter.shards.counting import wrong_count
+from torchdata.datapipes.iter.shards.fetching import Opener, Opening, OpenShard, Stretch
+from torchdata.datapipes.iter.shards.indexing import index_command
+from torchdata.datapipes.iter.shards.locations import allows_threads, is_local
 from torchdata.datapipes.iter.shards.order import Share, Span
 from torchdata.datapipes.iter.shards.table import _ShardTable
-from torchdata.datapipes.iter.tar.local import Index
-from torchdata.datapipes.iter.tar.reader import ArchiveReader, ShardInfo
-from torchdata.datapipes.iter.tar.samples import samples_of
+from torchdata.datapipes.iter.tar.shard import ReadHistory, shard_samples
 
 # None stands for a sample that damage has taken.
 Sample = dict[str, Any] | None
 
+_LEAST_WINDOW_BYTES = 3 << 20
 
-def whole_shard(path: str, tolerant: bool, damage: list[bool] | None = None) -> Generator[Any, None, None]:
-    shard, damage = ShardInfo(path), [] if damage is None else damage
-    reader = ArchiveReader(Index(), None, (lambda: damage.append(True)) if tolerant else None)
-    with open(path, "rb") as file:
-        yield from samples_of(shard, reader.batches(shard, file))
+
+class _Part(NamedTuple):
+    """What a lane needs of one shard."""
+
+    location: str
+    samples: int
+    # The number in the share of the shard's sample 0, and which of the shard's samples are needed.
+    base: int
+    spans: list[Span]
+    opening: Opening
 
 
 def _by_shard(share: Share, spans: list[Span]) -> Iterator[tuple[int, int, list[Span]]]:
@@ -44,17 +58,22 @@ def _by_shard(share: Share, spans: list[Span]) -> Iterator[tuple[int, int, list[
 class Reader:
     """Reads for one pass."""
 
-    def __init__(
-        self, table: _ShardTable, options: Mapping[str, Any], cache: BlockCache | None, tolerant: bool
-    ) -> None:
-        self._table, self._options, self._cache, self._tolerant = table, options, cache, tolerant
+    def __init__(self, table: _ShardTable, opener: Opener, history: ReadHistory) -> None:
+        self._table, self._opener, self._history = table, opener, history
 
     def samples(self, share: Share, start: int, stop: int) -> Generator[Sample, None, None]:
         """The samples at these positions of `share`."""
-        ends = [end for _, end in share.lanes]
+        ends, needs = [end for _, end in share.lanes], share.needs(start, stop)
+        window = max(read_ahead_bytes() // len(needs), _LEAST_WINDOW_BYTES)
         waiting: dict[int, Sample] = {}
         with ExitStack() as stack:
-            lanes = [stack.enter_context(closing(self._lane(share, spans))) for spans in share.needs(start, stop)]
+            lanes = []
+            for spans in needs:
+                parts = self._parts(share, spans, window)
+                if first := next(parts, None):
+                    stack.callback(first.opening.close)
+                    first.opening.start()
+                lanes.append(stack.enter_context(closing(self._lane(first, parts))))
             for number in share.samples(start, stop):
                 if number not in waiting:
                     for read, waiting[read] in lanes[bisect_right(ends, number)]:
@@ -62,15 +81,81 @@ class Reader:
                             break
                 yield waiting.pop(number)
 
-    def _lane(self, share: Share, spans: list[Span]) -> Generator[tuple[int, Sample], None, None]:
+    def _parts(self, share: Share, spans: list[Span], window: int) -> Iterator[_Part]:
         for shard, base, own in _by_shard(share, spans):
-            path, count, damage = self._table.location(shard), self._table.count(shard).samples, list[bool]()
-            with closing(whole_shard(path, self._tolerant, damage)) as samples:
-                read = 0
-                for first, last in own:
-                    while read < last:
-                        sample, read = next(samples, None), read + 1
-                        if (sample is None and not damage) or (read == count and next(samples, None)):
-                            raise ValueError(f"{public_name(path)} does not have {count} samples, as its count says.")
-                        if read > first:
-                            yield base + read - 1, sample
+            location, count = self._table.location(shard), self._table.count(shard)
+            open_shard = partial(self._opener.open, location, count, own, window)
+            in_background = not is_local(location) and allows_threads(location) and read_ahead_bytes() > 0
+            yield _Part(location, count.samples, base, own, Opening(open_shard, in_background))
+
+    def _lane(self, part: _Part | None, later: Iterator[_Part]) -> Generator[tuple[int, Sample], None, None]:
+        """The needed samples of one lane, with their numbers in the share."""
+        while part is not None:
+            following = next(later, None)
+            try:
+                with closing(part.opening.result()) as shard:
+                    if following is not None and shard.source is not None:
+                        shard.source.on_announced = following.opening.start
+                    yield from self._needed(part, shard)
+            except BaseException:
+                if following is not None:
+                    following.opening.close()
+                raise
+            part = following
+
+    def _needed(self, part: _Part, shard: OpenShard) -> Generator[tuple[int, Sample], None, None]:
+        numbers = chain.from_iterable(range(*span) for span in part.spans)
+        number: int | None = next(numbers)
+        for stretch in shard.stretches:
+            with closing(self._checked(part, shard, stretch)) as samples:
+                for read, sample in enumerate(samples, stretch.first):
+                    if read == number:
+                        number = next(numbers, None)
+                        if number is None:
+                            # The lane may not be resumed for long, and its neighbours can use the buffers.
+                            samples.close()
+                            shard.close()
+                        yield part.base + read, sample
+            if number is not None and number < stretch.last:
+                # Damage has ended the shard.
+                yield from ((part.base + lost, None) for lost in chain([number], numbers))
+                return
+
+    def _checked(self, part: _Part, shard: OpenShard, stretch: Stretch) -> Generator[dict[str, Any], None, None]:
+        """The samples of `stretch`, or with tolerance those before damage. Any other number is an error."""
+        damage: list[bool] = []
+        on_skip = (lambda: damage.append(True)) if self._opener.tolerant else None
+        samples = shard_samples(
+            part.location, shard.source, start=stretch.start, end=stretch.end, on_skip=on_skip, history=self._history
+        )
+        found = stretch.first
+        try:
+            with closing(samples):
+                for found, sample in enumerate(islice(samples, stretch.last - stretch.first), stretch.first + 1):
+                    # Before the last sample is given out, since nobody need ask for another.
+                    if found == stretch.last and (shard.has_offsets or found == part.samples) and next(samples, None):
+                        fault = "the shard does not fit its index" if shard.has_offsets else "the shard has more"
+                        raise wrong_count(part.location, f"it is {part.samples}, but {fault}")
+                    yield sample
+        except tarfile.ReadError as error:
+            if not shard.has_offsets:
+                raise
+            command = index_command([part.location], "--force")
+            raise tarfile.ReadError(f"{error} If only its index is stale, run: {command}") from error
+        if found == stretch.last or damage:
+            return
+        if not (self._opener.tolerant and self._is_cut_short(part.location)):
+            fault = "the shard does not fit its index" if shard.has_offsets else f"the shard has {found}"
+            raise wrong_count(part.location, f"it is {part.samples}, but {fault}")
+        warnings.warn(
+            f"The tar archive {public_name(part.location)} is cut short after {found} of its {part.samples} samples. "
+            "The others are skipped.",
+            stacklevel=1,
+        )
+
+    def _is_cut_short(self, location: str) -> bool:
+        """Whether it is a plain tar without an end marker. Cut between two members, it reads without an error."""
+        with closing(open_source(location, {} if is_local(location) else self._opener.options)) as source:
+            if source.size is None or compression_of(source.pread(tarfile.BLOCKSIZE, 0)):
+                return False
+            return any(source.pread(2 * tarfile.BLOCKSIZE, max(source.size - 2 * tarfile.BLOCKSIZE, 0)))

@@ -1,0 +1,224 @@
+import json
+import os
+import shlex
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from support.errors import all_text_of
+from support.http_server import Resource, http_server
+from support.programs import python
+from support.served_shards import keys, serve_folder, share, take_bytes_asked, write_counted
+from torchdata.datapipes.__main__ import main
+from torchdata.datapipes.iter import TarSamples
+from torchdata.datapipes.iter.shards import indexing
+from torchdata.datapipes.iter.shards.count_files import Count, Counts
+
+STORED = Path(__file__).parent / "stored"
+SIZES = {"0.tar": 3, "1.tar": 5}
+TIMM = {
+    "splits": {
+        "train": {"filenames": ["0.tar"], "shard_lengths": [3]},
+        "val": {"filenames": ["1.tar"], "shard_lengths": [5]},
+    }
+}
+
+
+@pytest.fixture
+def scanned(monkeypatch):
+    """The file names of the shards that are scanned."""
+    names, scan = [], indexing.scan_shard
+
+    def recording(path, *arguments, **options):
+        names.append(os.path.basename(path))
+        return scan(path, *arguments, **options)
+
+    monkeypatch.setattr(indexing, "scan_shard", recording)
+    return names
+
+
+def test_local_shards_are_scanned_once_and_their_folder_is_left_alone(scanned):
+    write_counted(".", [3, 5])
+    assert len(TarSamples(".")) == len(TarSamples(os.getcwd())) == 8
+    assert sorted(scanned) == sorted(os.listdir()) == ["0.tar", "1.tar"]
+    # The same size, as tar pads it.
+    write_counted(".", [2])
+    os.utime("0.tar", (1, 1))
+    assert len(TarSamples(".")) == 7
+    assert scanned[2:] == ["0.tar"]
+
+
+def test_scanning_needs_no_writable_home(monkeypatch):
+    expected = write_counted(".", [4])
+    monkeypatch.setenv("XDG_CACHE_HOME", os.path.abspath("0.tar"))
+    assert keys(share(TarSamples("."), 2, 1)) == expected[2:]
+
+
+def test_a_long_scan_reports_its_progress(monkeypatch, capsys):
+    write_counted(".", [1, 1])
+    monkeypatch.setattr(indexing, "_REPORT_SECONDS", -1)
+    TarSamples(".")
+    assert capsys.readouterr().err.splitlines() == ["Shards counted: 1 of 2", "Shards counted: 2 of 2"]
+
+
+def test_a_scan_with_damage_is_not_remembered():
+    expected = write_counted(".", [8])
+    os.truncate("0.tar", 5 * 3072 + 600)
+    with pytest.warns(UserWarning, match=r"0\.tar"):
+        assert keys(TarSamples(".", on_error="warn")) == expected[:5]
+    with pytest.raises(tarfile.ReadError, match=r"0\.tar"):
+        TarSamples(".")
+
+
+def test_what_is_no_data_set_is_refused():
+    write_counted(".", [0])
+    with pytest.raises(ValueError, match=r"no sample in 0\.tar"):
+        TarSamples("0.tar")
+    os.mkfifo("fifo.tar")
+    with pytest.raises(OSError, match="only ordinary files"):
+        TarSamples("fifo.tar")
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"sizes.json": SIZES},
+        {"_info.json": TIMM},
+        {"0_stats.json": {"count": 9, "successes": 3}, "1_stats.json": {"count": 9, "successes": 5}},
+        {"sizes.json": {"0.tar": 3}, ".torchdata-index/1.tar.idx": {"format": 1, "size": 20480, "samples": 5}},
+    ],
+    ids=["open_clip", "timm", "img2dataset", "mixed"],
+)
+def test_counts_are_found_beside_remote_shards(request, files):
+    expected = write_counted(".", [3, 5])
+    server = serve_folder(request, ".")
+    for name, content in files.items():
+        server.add(f"/{name}", Resource(json.dumps(content).encode()))
+    pipe = TarSamples(server.url + "/{0..1}.tar?token=1")
+    assert not [path for path in server.requests if ".tar?" in path or not path.endswith("?token=1")]
+    assert keys(pipe) == expected
+
+
+def test_another_programs_file_is_passed_over(request):
+    server = http_server(request)
+    server.add("/sizes.json", Resource(b'{"thumbnail": [64, 64]}'))
+    server.add("/_info.json", Resource(json.dumps(TIMM).encode()))
+    with pytest.warns(UserWarning, match=r"sizes\.json.*thumbnail"):
+        assert len(TarSamples(server.url + "/{0..1}.tar")) == 8
+
+
+def test_without_counts_the_error_gives_a_command_that_works(request):
+    expected = write_counted(".", [200, 5])
+    server = serve_folder(request, ".")
+    shards = server.url + "/{0..1}.tar"
+    with pytest.raises(ValueError, match=r"pass counts='index/counts\.json'") as caught:
+        TarSamples(shards)
+    command = shlex.split(str(caught.value).splitlines()[1])
+    assert python(*command[1:]).stdout == "Indexed. Shards: 2. Samples: 205.\n"
+    pipe = TarSamples(shards, counts="index/counts.json")
+    take_bytes_asked(server)
+    assert keys(share(pipe, 41, 39)) == expected[195:200]
+    assert take_bytes_asked(server) < 30_000
+
+
+def test_without_counts_the_error_comes_early_and_shows_no_credentials(request):
+    server = http_server(request)
+    for number in range(500):
+        server.add(f"/{number}.tar", Resource(b"shard"))
+    with pytest.raises(ValueError, match="datapipes index") as caught:
+        TarSamples(server.url.replace("//", "//user:secret@") + "/{0..499}.tar?token=secret")
+    assert "secret" not in all_text_of(caught.value)
+    assert len(server.requests) < 100
+    with pytest.raises(FileNotFoundError, match=r"typo\.tar"):
+        TarSamples(server.url + "/typo.tar")
+
+
+def test_another_host_gets_no_storage_options(request):
+    servers = http_server(request), http_server(request)
+    for server in servers:
+        counts = server.add("/sizes.json", Resource(json.dumps(SIZES).encode()))
+        TarSamples(servers[0].url + "/0.tar", counts=counts, storage_options={"headers": {"Authorization": "key"}})
+    assert [server.request_headers[0]["Authorization"] for server in servers] == ["key", None]
+
+
+@pytest.mark.parametrize(
+    "counts",
+    [
+        {"https://host/a/x%20y.tar?q=1": 3, "https://host/b/x%20y.tar": np.int64(5)},
+        {"a/x%20y.tar": 3.0, Path("b/x%20y.tar"): "5", "x%20y.tar": 1},
+        {"x y.tar": 4},
+        {"C:\\old\\x y.tar": 4},
+    ],
+)
+def test_the_names_that_counts_may_use(counts):
+    assert len(TarSamples("https://host/{a,b}/x%20y.tar?q=1", counts=counts)) == 8
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("content", [SIZES, TIMM, {"shardlist": [{"url": k, "nsamples": n} for k, n in SIZES.items()]}])
+def test_counts_files(content, encoding):
+    Path("counts").write_text(json.dumps(content, indent=1), encoding, newline="\r\n")
+    assert len(TarSamples("s3://bucket/{0..1}.tar", counts=Path("counts"))) == 8
+
+
+@pytest.mark.parametrize(
+    ("text", "phrase"),
+    [
+        ("", "not JSON"),
+        ("0.tar,3", "not JSON"),
+        ("[" * 100_000, "not JSON"),
+        ("[3]", "JSON object"),
+        ('{"0.tar": 3, "0.tar": 4}', r"0\.tar twice"),
+        ('{"0.tar": 2.5}', r"count of 0\.tar must be a whole number"),
+        *((f'{{"0.tar": {value}}}', "whole number") for value in ["-1", "true", "NaN", "1e99", '"1,000"', "null"]),
+        ('{"splits": {"train": {"filenames": ["0.tar"]}}}', "shard_lengths"),
+        ('{"splits": [1]}', "must hold objects"),
+        ('{"format": 2, "shards": []}', "newer"),
+        ('{"1.tar": 3}', r"no count for s3://bucket/0\.tar.*such as 1\.tar"),
+        ('{"a/0.tar": 3, "b/0.tar": 4}', "no count for"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_bad_counts_files(text, phrase):
+    Path("mine.json").write_text(text)
+    with pytest.raises(ValueError, match=rf"mine\.json.*{phrase}"):
+        TarSamples("s3://bucket/0.tar", counts="mine.json")
+
+
+def test_counts_of_another_type():
+    with pytest.raises(TypeError, match="`counts` must map file names"):
+        TarSamples("0.tar", counts=[3])
+
+
+def test_the_stored_summary_is_read_and_written():
+    data = (STORED / "counts-1.json").read_bytes()
+    counts = Counts.from_bytes(data, "counts.json")
+    assert counts.entries == {"0.tar": Count(3, 10240), "1.tar.gz": Count(5, 321)}
+    assert counts.to_summary() == data
+
+
+def test_the_command_goes_on_where_it_stopped(scanned, capsys, request):
+    write_counted(".", [3, 5, 2])
+    sound = Path("1.tar").read_bytes()
+    Path("1.tar").write_bytes(sound[:700])
+    assert main(["index", ".", "--jobs", "1"]) == 1
+    assert "1.tar" in capsys.readouterr().err
+    Path("1.tar").write_bytes(sound)
+    assert main(["index", "{0..1}.tar", "--jobs", "1"]) == main(["index", "2.tar"]) == 0
+    assert scanned == ["0.tar", "1.tar", "1.tar", "2.tar"]
+    server = serve_folder(request, ".")
+    assert len(TarSamples(server.url + "/{0..2}.tar")) == len(TarSamples(".")) == 10
+    assert set(server.requests) == {"/.torchdata-index/counts.json"}
+    assert main(["index", "0.tar", "--force"]) == 0
+    assert scanned[4:] == ["0.tar"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "phrase"),
+    [(["missing.tar"], "missing.tar"), (["http://host/0.tar"], "--to"), (["a/0.tar", "b/0.tar", "--to", "c"], "Two")],
+)
+def test_the_command_explains_its_errors(arguments, phrase, capsys):
+    assert main(["index", *arguments]) == 1
+    assert phrase in capsys.readouterr().err
