@@ -1,9 +1,11 @@
 """Writes data to files, so that a local one appears whole or not at all."""
 
+import errno
 import os
 import re
 import shutil
 import tempfile
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any
@@ -13,6 +15,12 @@ from torchdata.datapipes._io.redaction import public_name
 
 _CHUNK_BYTES = 1 << 20
 _GATHERED_IN_MEMORY_BYTES = 32 << 20
+# How a file system says that it has no rename, as Mountpoint for S3 does.
+_NO_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
+# A file that can be written but not replaced: one that is mounted into a container, or another user's in /tmp.
+_NOT_REPLACEABLE = (errno.EBUSY, errno.EXDEV, errno.EPERM)
+
+_devices_without_rename: set[int] = set()
 
 
 def write_mode(mode: str) -> str:
@@ -93,7 +101,13 @@ class Draft:
     def publish(self) -> None:
         with suppress(OSError):
             shutil.copymode(self._final, self.path)
-        os.replace(self.path, self._final)
+        try:
+            os.replace(self.path, self._final)
+        except OSError as error:
+            if error.errno not in _NO_RENAME:
+                raise
+            advice = "Its file system cannot rename files, which is needed to publish them whole. Choose a local folder"
+            raise OSError(error.errno, advice, self._final) from error
 
     def discard(self) -> None:
         with suppress(FileNotFoundError):
@@ -102,18 +116,47 @@ class Draft:
 
 @contextmanager
 def replacing(final: str | os.PathLike[str]) -> Iterator[str]:
-    """A path to write to, whose file replaces `final` if the block succeeds."""
+    """A path to write to, whose file replaces `final` if the block succeeds: by a rename, or else by a copy."""
     if os.path.exists(final) and not os.path.isfile(final) and not os.path.isdir(final):
         # A device or a named pipe must stay what it is.
         yield os.fspath(final)
         return
     draft = Draft(final)
+    device = os.stat(os.path.dirname(draft.path)).st_dev
+    if device in _devices_without_rename:
+        # A draft on such a mount would be uploaded, downloaded and uploaded again.
+        with tempfile.TemporaryDirectory() as folder:
+            yield (path := os.path.join(folder, draft_name()))
+            _copy_in_place(path, final)
+        return
     try:
         yield draft.path
-        draft.publish()
-    except BaseException:
-        draft.discard()
-        raise
+        try:
+            draft.publish()
+        except OSError as error:
+            if error.errno in _NO_RENAME:
+                _devices_without_rename.add(device)
+            elif error.errno not in _NOT_REPLACEABLE:
+                raise
+            _copy_in_place(draft.path, final)
+    finally:
+        try:
+            draft.discard()
+        except OSError as error:
+            warnings.warn(f"Cannot remove the temporary file {draft.path}: {error.strerror}.", stacklevel=1)
+
+
+def _copy_in_place(draft: str, final: str | os.PathLike[str]) -> None:
+    with open(draft, "rb") as source:
+        target = open(final, "wb")  # noqa: SIM115
+        try:
+            with target:
+                shutil.copyfileobj(source, target, _CHUNK_BYTES)
+        except BaseException:
+            # A short file would pass for a whole one.
+            with suppress(OSError):
+                os.unlink(os.path.realpath(final))
+            raise
 
 
 @contextmanager

@@ -1,3 +1,4 @@
+import errno
 import gzip
 import io
 import os
@@ -105,6 +106,53 @@ def test_replacing_keeps_links_and_permissions():
     save("save_to_disk", "link", b"new", "b")
     assert Path("link").is_symlink() and Path("real").read_bytes() == b"new"
     assert stat.S_IMODE(os.stat("real").st_mode) == 0o600
+
+
+def refuse(code):
+    def refusing(*arguments, **options):
+        raise OSError(code, os.strerror(code))
+
+    return refusing
+
+
+@pytest.fixture
+def no_rename(monkeypatch):
+    monkeypatch.setattr("torchdata.datapipes._io.writing._devices_without_rename", set())
+    monkeypatch.setattr(os, "replace", refuse(errno.ENOSYS))
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EBUSY, errno.EXDEV])
+def test_saving_where_there_is_no_rename(form, no_rename, monkeypatch, code):
+    monkeypatch.setattr(os, "replace", refuse(code))
+    for name in "ab":
+        save(form, name, name.encode())
+    with pytest.raises(OSError, match="source failed"):
+        save(form, "c", failing())
+    assert {path.name: path.read_bytes() for path in Path().iterdir()} == {"a": b"a", "b": b"b"}
+
+
+def test_a_mount_that_cannot_delete_either_keeps_one_draft_at_most(no_rename, monkeypatch):
+    unlink = os.unlink
+    monkeypatch.setattr(
+        os, "unlink", lambda path, **options: (unlink if options else refuse(errno.EPERM))(path, **options)
+    )
+    with pytest.warns(UserWarning, match="Cannot remove the temporary file") as warned:
+        for name in "abc":
+            save("save_to_disk", name, b"data")
+    assert len(warned) == 1 and sorted(os.listdir())[1:] == ["a", "b", "c"]
+
+
+def test_a_failed_copy_leaves_no_short_file(no_rename, monkeypatch):
+    monkeypatch.setattr("shutil.copyfileobj", refuse(errno.ENOSPC))
+    with pytest.raises(OSError, match="No space"):
+        save("save_to_disk", "a", b"data")
+    assert not os.listdir()
+
+
+def test_a_disk_cache_says_that_it_needs_rename(no_rename):
+    pipe = IterableWrapper(["a"]).on_disk_cache(str).map(lambda name: (name, b"data")).end_caching("wb")
+    with pytest.raises(OSError, match=r"cannot rename files.*Choose a local folder"):
+        list(pipe)
 
 
 def test_a_named_pipe_is_written_in_place():
