@@ -2,8 +2,13 @@
 
 import json
 import os
+import threading
+from types import SimpleNamespace
+from typing import ClassVar
 
+import fsspec
 import pytest
+from fsspec.spec import AbstractBufferedFile
 
 from support.http_server import Resource, http_server, kept, serving
 
@@ -21,7 +26,6 @@ def point_boto_at(request, endpoint):
         "AWS_EC2_METADATA_DISABLED": "true",
         "AWS_CONFIG_FILE": os.devnull,
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-        "AWS_MAX_ATTEMPTS": "1",
         "no_proxy": "127.0.0.1",
     }
     for name, value in settings.items():
@@ -51,7 +55,7 @@ def ais_cluster(request, objects):
 
     def listing(handler):
         asked = json.loads(handler.content)["value"]
-        names = sorted(name for name in objects if name.startswith(asked["prefix"]))
+        names = [name for name in objects if name.startswith(asked["prefix"])]
         pages = [names[:2], [], *(names[start : start + 2] for start in range(2, len(names), 2))]
         index = int(asked["continuation_token"] or 0)
         token = str(index + 1) if index + 1 < len(pages) else ""
@@ -72,3 +76,53 @@ def offline_datasets(request):
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", request.getfixturevalue("tmp_path") / "datasets")
+
+
+class _RangeFile(AbstractBufferedFile):
+    def _fetch_range(self, start, end):
+        return self.fs.cat_file(self.path, start, end)
+
+
+def fsspec_store(request, objects, asynchronous=True):
+    """Serve `objects` as blobs://, in this process. `before_read(start, stop)` may raise, or give a lower stop."""
+    store = SimpleNamespace(objects=objects, reads=[], threads=set(), before_read=lambda start, stop: stop)
+
+    def entry(name):
+        return {"name": name, "type": "file", "size": len(objects[name]), "ETag": str(hash(objects[name]))}
+
+    class Blobs(fsspec.AbstractFileSystem):
+        """As s3fs does, it remembers listings, answers `info` from them, and lists the markers of folders."""
+
+        protocol = "blobs"
+        async_impl = asynchronous
+        # Unlike `dircache`, a plain dictionary is safe for threads.
+        listings: ClassVar = {}
+
+        def invalidate_cache(self, path=None):
+            self.listings.clear()
+
+        def ls(self, path, detail=True, **options):
+            path = self._strip_protocol(path)
+            entries = self.listings.get(path) or [entry(name) for name in objects if name.rpartition("/")[0] == path]
+            self.listings[path] = entries
+            return entries if detail else [entry["name"] for entry in entries]
+
+        def info(self, path, **options):
+            for known in self.listings.get(self._parent(path), ()):
+                if known["name"] == path:
+                    return known
+            if path not in objects:
+                raise FileNotFoundError("The specified key does not exist.")
+            return entry(path)
+
+        def cat_file(self, path, start=None, end=None, **options):
+            store.threads.add(threading.current_thread())
+            store.reads.append((start, end))
+            return objects[path][start : store.before_read(start, end)]
+
+        def _open(self, path, mode="rb", block_size=None, autocommit=True, cache_options=None, **options):
+            return _RangeFile(self, path, mode, block_size, cache_type=options.get("cache_type", "none"))
+
+    fsspec.register_implementation("blobs", Blobs, clobber=True)
+    request.addfinalizer(Blobs.clear_instance_cache)
+    return store

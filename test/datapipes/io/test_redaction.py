@@ -1,7 +1,7 @@
 import pytest
 
 from support.errors import all_text_of
-from torchdata.datapipes._io.redaction import Redaction, public_name
+from torchdata.datapipes._io.redaction import Redaction, public_name, shown_key
 
 
 @pytest.mark.parametrize(
@@ -32,3 +32,17 @@ def test_secrets_are_removed_in_any_spelling(text):
     with pytest.raises(UnicodeError) as caught, Redaction("sftp://me:SECRET%2F1@host/a", options):
         raise UnicodeEncodeError("ascii", "x", 0, 1, text)
     assert "SECRET" not in all_text_of(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("key", "shown"),
+    [
+        ("https:/host/a.tar?sig=SECRET/001", "https://host/a.tar?.../001"),
+        ("https:/me:SECRET@host/a.tar?sig=SE/CR/ET&next=1/001.jpg", "https://host/a.tar?.../001.jpg"),
+        ("simplecache::https:/host/a.tar?sig=SECRET/001", "simplecache::https://host/a.tar?.../001"),
+        ("https://host/a.jpg?sig=SE/CRET", "https://host/a.jpg?..."),
+        *[(same, same) for same in ("https:/host/a.tar/001", "data/what?.tar/a=b", "C:/a?b/c", 7, None)],
+    ],
+)
+def test_shown_key(key, shown):
+    assert shown_key(key) == shown

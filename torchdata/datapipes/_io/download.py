@@ -36,6 +36,8 @@ class RemoteFile:
     get: Callable[[int, int | None], Reply]
     size: int | None
     version: str | None
+    # Whether the server has answered a request for a range with the whole file.
+    ignored_a_range: bool = False
 
 
 class CannotResume(Exception):
@@ -115,8 +117,8 @@ class Download:
                 # Whatever breaks a body that had begun is the connection's fault.
                 temporary = self._reply is not None or is_temporary(error)
                 self._hang_up()
-                if self._closed.is_set() or not (temporary and self._retries.pause(error)):
-                    reason = self._file.target.reason(error)
+                if not self._closed.is_set() and not (temporary and self._retries.pause(error)):
+                    reason = reason if self._closed.is_set() else self._file.target.reason(error)
                     break
         self._hang_up()
         if self.position == self._stop:
@@ -168,6 +170,7 @@ class Download:
             if reply.size < self.position:
                 raise FileChanged
             self._stop = reply.size
+        file.ignored_a_range |= reply.stop is None and start > 0
         brings_nothing = reply.stop is not None and reply.stop <= self.position != self._stop
         if reply.start > start or brings_nothing:
             raise OSError(errno.EIO, "the server sent another range than was asked for")

@@ -190,7 +190,8 @@ def _remote_file(target: Target, response: Any, first: Reply, get: Callable[[dic
     def get_range(start: int, stop: int | None) -> Reply:
         headers = {"Range": f"bytes={start}-{'' if stop in (None, size) else stop - 1}"}  # type: ignore[operator]
         try:
-            response = get(headers if version is None else {**headers, "If-Range": version})
+            # With a date in If-Range, servers may send the whole file although it has not changed.
+            response = get({**headers, "If-Range": version} if version and version.startswith('"') else headers)
         except OSError as error:
             if status_of(error) != HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
                 raise

@@ -41,6 +41,12 @@ def shown_key(key: Any) -> Any:
     return key if safe == _with_both_slashes(shard) else f"{safe}/{name}"
 
 
+def without_key_secrets(text: str, key: Any) -> str:
+    """`text`, such as the error of a user's function, without the credentials that are in a sample's `key`."""
+    safe = shown_key(key)
+    return text if safe is key else _QUERY.sub("?...", text.replace(key, safe))
+
+
 def _with_both_slashes(path: str) -> str:
     return re.sub(r"^(\w[\w+.:-]+):/(?!/)", r"\1://", path)
 

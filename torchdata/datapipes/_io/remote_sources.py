@@ -178,7 +178,7 @@ class _Scheduler:
         room = min((source._budget for source in sources), default=0) - sum(held.values())
         while sources and running < _MOST_THREADS:
             source = min(sources, key=held.__getitem__)
-            if taken := source._start_thread(min(room, source._budget // 2 - held[source])):
+            if taken := source._start_thread(min(room, source._budget // 2 - held[source]), held[source]):
                 held[source] += taken
                 room, running = room - taken, running + 1
             else:
@@ -219,6 +219,9 @@ class RangedSource(RemoteSource):
         self._wanted: list[tuple[int, int]] = []
         self._awaited: _Block | None = None
         self._scheduled = False
+        # Where the last announced range ended, and whether that one had extended the one before it.
+        self._announced = 0
+        self._sliding = False
         # After a thread has failed, no other starts until the reader has had bytes from the server.
         self._paused = False
 
@@ -231,6 +234,8 @@ class RangedSource(RemoteSource):
         self._follow_fork()
         with self._scheduler.changed:
             self._want(offset, offset + size)
+            self._sliding = offset < self._announced < offset + size or 0 < offset == self._announced
+            self._announced = offset + size
             self._dispatch(join=True)
 
     def forget(self) -> None:
@@ -286,15 +291,19 @@ class RangedSource(RemoteSource):
         self._blocks = sorted([*self._blocks, block], key=lambda block: block.start)
         return block
 
-    def _start_thread(self, room: int) -> int:
+    def _start_thread(self, room: int, held: int) -> int:
         """Give the first block that needs a thread one, if it fits in `room`. Returns its size, or 0."""
         file, span = self._file, self._next_range()
-        if self._paused or file is None:
+        if self._paused or file is None or file.ignored_a_range:
             return 0
         free = (b for b in self._blocks if not b.reserved and b.arrived < b.stop and b is not self._awaited)
         block = next(free, None)
         start, stop = (block.start, block.stop) if block else span or (0, 0)
         if not 0 < stop - start <= room:
+            return 0
+        may_grow = block is None and self._sliding and stop == self._announced < self.size
+        if may_grow and stop - start < min(held // 4, self._block_bytes or 0):
+            # A reader that moves its window on with every read would otherwise cause a request for each.
             return 0
         block = block or self._add_block(file, start, stop)
         block.reserved = block.running = True
@@ -343,11 +352,11 @@ class RangedSource(RemoteSource):
         stop, block.stop = block.stop, block.arrived
         self._want(block.stop, stop)
 
-    def _release_before(self, offset: int) -> None:
+    def _release_before(self, file: RemoteFile, offset: int) -> None:
         for block in self._blocks:
             if block.stop <= offset:
                 block.download.close()
-            elif block.arrived + _LARGEST_BLOCK_BYTES < offset and not block.reserved:
+            elif block.arrived + _LARGEST_BLOCK_BYTES < offset and not (block.reserved or file.ignored_a_range):
                 # A new request is quicker than reading up to there.
                 self._cut(block)
             while block.chunks and block.start + len(block.chunks[0]) <= offset:
@@ -359,14 +368,18 @@ class RangedSource(RemoteSource):
         file = self._file
         self._check_open()
         assert file is not None
-        self._release_before(offset)
+        self._release_before(file, offset)
         self._want(offset, offset + size)
         if self._blocks and self._blocks[0].start <= offset:
             return self._blocks[0]
         span = self._next_range()
         self._check_open()
         assert span is not None
-        return self._add_block(file, *span)
+        start, stop = span
+        if file.ignored_a_range:
+            # Each request would download all that lies before its range, so one has to do for the rest.
+            stop = self._blocks[0].start if self._blocks else self.size
+        return self._add_block(file, start, stop)
 
     def _chunk_at(self, offset: int, size: int) -> tuple[int, bytes]:
         self._follow_fork()

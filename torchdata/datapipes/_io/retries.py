@@ -103,6 +103,8 @@ def failure_reason(error: BaseException) -> str:
     if any(isinstance(link, TimeoutError) for link in chain):
         return "timed out"
     root = chain[-1]
+    if type(root).__name__ in ("IncompleteRead", "IncompleteReadError"):
+        return "the connection ended early"
     return root.strerror if isinstance(root, OSError) and isinstance(root.strerror, str) else type(error).__name__
 
 
@@ -160,7 +162,7 @@ class Target:
         # In an outage, all the requests for one file fail together.
         if time.monotonic() - self._logged_at >= _LOG_EVERY_SECONDS:
             self._logged_at = time.monotonic()
-            message = "A request for %s failed: %s. Retrying for up to %.0f seconds (set by %s)."
+            message = "A request for %s failed: %s. Retrying for up to %.3g seconds (set by %s)."
             _logger.warning(message, self.name, self.reason(error), seconds, RETRY_VARIABLE)
 
 

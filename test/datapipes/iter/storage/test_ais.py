@@ -12,6 +12,12 @@ def test_lists_every_page_and_loads(request):
     assert [(url.removeprefix("ais://bucket/"), stream.read()) for url, stream in pipe] == list(wanted.items())
 
 
+def test_a_listing_is_sorted_and_has_no_folder_markers(request):
+    server = ais_cluster(request, dict.fromkeys(["d/c", "d/", "d/b", "d/a"], b""))
+    urls = IterableWrapper(["ais://bucket/d/"]).list_files_by_ais(server.url)
+    assert list(urls) == [f"ais://bucket/d/{name}" for name in "abc"]
+
+
 def test_a_drop_is_resumed_from_the_named_provider(request):
     server = ais_cluster(request, {"a": b"0123456789"})
     server.routes["/v1/objects/bucket/a"].drops = [4]

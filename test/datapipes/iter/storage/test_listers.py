@@ -11,7 +11,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from support.errors import all_text_of
-from support.stores import s3_bucket
+from support.stores import fsspec_store, s3_bucket
 from torchdata.datapipes.iter import FSSpecFileLister, IoPathFileLister, IterableWrapper
 
 NAMES = [f"{index:02}.txt" for index in range(12)]
@@ -140,3 +140,26 @@ def test_iopath_handlers_and_managers():
     streams = paths.open_files_by_iopath()
     streams.register_handler(Alias())
     assert [stream.read() for _, stream in copy.deepcopy(streams)] == NAMES
+
+
+def test_fsspec_listings_are_fresh_and_have_no_folder_markers(request):
+    store = fsspec_store(request, {"data/b": b"b", "data/": b"", "data/a": b"a"})
+    urls = FSSpecFileLister("blobs://data/")
+    assert list(urls) == ["blobs://data/a", "blobs://data/b"]
+    store.objects["data/c"] = b"c"
+    assert list(urls) == ["blobs://data/a", "blobs://data/b", "blobs://data/c"]
+    store.objects["data/a"] = b"has grown"
+    assert [s.read() for _, s in IterableWrapper(["blobs://data/a"]).open_files_by_fsspec("rb")] == [b"has grown"]
+
+
+def test_iopath_lists_s3_folders_by_paths_that_open(request, monkeypatch, tmp_path):
+    pytest.importorskip("iopath")
+    monkeypatch.setenv("FVCORE_CACHE", str(tmp_path))
+    s3_bucket(request, {"train/": b"", "train/b": b"b", "train/a": b"a", "train2/c": b"c", "top": b"t"})
+    for root in ("s3://bucket/train", "s3://bucket/train/"):
+        opened = IoPathFileLister(root).open_files_by_iopath("rb")
+        assert [(url, s.read()) for url, s in opened] == [("s3://bucket/train/a", b"a"), ("s3://bucket/train/b", b"b")]
+    assert list(IoPathFileLister(["s3://bucket", "s3://bucket/train/a"], "top")) == [
+        "s3://bucket/top",
+        "s3://bucket/train/a",
+    ]

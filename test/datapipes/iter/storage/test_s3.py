@@ -1,11 +1,12 @@
 import io
 import random
+import ssl
 
 import pytest
 from torch.utils.data import DataLoader
 
 from support.errors import all_text_of
-from support.http_server import Resource
+from support.http_server import Resource, Server, kept, serving
 from support.stores import point_boto_at, s3_bucket
 from torchdata.datapipes.iter import IterableWrapper
 
@@ -83,3 +84,48 @@ def test_forked_workers_make_their_own_connections(request, server):
     assert list(pipe) == [b"data"]
     assert list(DataLoader(pipe, batch_size=None, num_workers=2, multiprocessing_context="fork")) == [b"data"] * 2
     assert len(server.clients) == 3
+
+
+def test_a_public_bucket_needs_no_credentials(request, server, monkeypatch):
+    point_boto_at(request, server.url)
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    server.add("/bucket/public", Resource(b"data"))
+    server.add("/bucket/private", Resource(status=403))
+    assert load("s3://bucket/public").read() == b"data"
+    assert "Authorization" not in server.request_headers[0]
+    with pytest.raises(PermissionError, match="anonymous: set AWS credentials"):
+        load("s3://bucket/private")
+
+
+def test_the_other_variables_of_0_9_0(request, server, monkeypatch):
+    point_boto_at(request, f"{server.url}/unused")
+    monkeypatch.setenv("S3_ENDPOINT_URL", server.url.removeprefix("http://"))
+    monkeypatch.setenv("S3_USE_HTTPS", "0")
+    monkeypatch.setenv("AWS_REGION", "ap-south-1")
+    server.add("/bucket/a", Resource(b"data"))
+    assert load("s3://bucket/a").read() == b"data"
+    assert "/ap-south-1/" in server.request_headers[0]["Authorization"]
+
+
+@pytest.mark.filterwarnings("ignore:Unverified HTTPS request")
+def test_https_is_the_default_and_verifying_can_be_turned_off(request, monkeypatch, tmp_path):
+    make_certificate = pytest.importorskip("werkzeug.serving").make_ssl_devcert
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(*make_certificate(str(tmp_path / "server"), "localhost"))
+    server = Server()
+    server.socket = context.wrap_socket(server.socket, server_side=True)
+    kept(request, serving(server)).add("/bucket/a", Resource(b"data"))
+    point_boto_at(request, f"{server.url}/unused")
+    monkeypatch.setenv("S3_ENDPOINT_URL", server.url.removeprefix("http://"))
+    with pytest.raises(OSError, match="certificate verify failed"):
+        load("s3://bucket/a")
+    monkeypatch.setenv("S3_VERIFY_SSL", "0")
+    assert load("s3://bucket/a").read() == b"data"
+
+
+def test_a_listing_is_sorted_even_if_the_store_does_not_sort(request, server):
+    point_boto_at(request, server.url)
+    entries = "".join(f"<Contents><Key>{key}</Key></Contents>" for key in "bca")
+    server.add("/bucket", Resource(f"<ListBucketResult>{entries}</ListBucketResult>".encode()))
+    assert list(IterableWrapper(["s3://bucket"]).list_files_by_s3()) == [f"s3://bucket/{key}" for key in "abc"]

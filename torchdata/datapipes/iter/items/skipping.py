@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import IterDataPipe, functional_datapipe
 
 from torchdata.datapipes._base import Stage, T_co
-from torchdata.datapipes._io.redaction import shown_key
+from torchdata.datapipes._io.redaction import shown_key, without_key_secrets
 from torchdata.datapipes._traits import Traits
 from torchdata.datapipes.iter.items.columns import check_function, mapping, output_column
 from torchdata.datapipes.utils.arguments import at_least
@@ -71,7 +71,7 @@ class MapOrSkip(Stage[T_co]):
             except Exception as error:
                 in_a_row += 1
                 which = f"item {seen - 1}" if key is None else f"sample {shown_key(key)!r}"
-                failure = f"{which}: {type(error).__name__}: {error}"
+                failure = f"{which}: {type(error).__name__}: {without_key_secrets(str(error), key)}"
                 self._skipped += 1
                 _logger.warning("map_or_skip skips %s", failure)
                 janitor(item)

@@ -6,7 +6,9 @@ from typing import Any, ClassVar
 
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from torchdata.datapipes._io.redaction import RedactedFile, Redaction
+from torchdata.datapipes._io.redaction import RedactedFile, Redaction, public_name
+from torchdata.datapipes._io.retries import retry_seconds
+from torchdata.datapipes._io.sources import read_ahead_bytes
 from torchdata.datapipes.utils.arguments import at_least
 from torchdata.datapipes.utils.lengths import SameLength
 
@@ -45,6 +47,9 @@ class SkippingOpener(SameLength[tuple[str, StreamWrapper]]):
         raise NotImplementedError
 
     def process_items(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
+        # A mistyped setting is an error of the run, which must not pass for one of each file.
+        read_ahead_bytes()
+        retry_seconds()
         open_item = self._opener()
         in_a_row = 0
         for item in items:
@@ -54,14 +59,16 @@ class SkippingOpener(SameLength[tuple[str, StreamWrapper]]):
                 if not self.skip_on_error or isinstance(error, ImportError):
                     raise
                 in_a_row += 1
-                self._skip(error, in_a_row)
+                self._skip(item, error, in_a_row)
             else:
                 in_a_row = 0
                 # Not kept here, so that a stream that the consumer drops stops fetching.
                 yield opened.pop()
 
-    def _skip(self, error: Exception, in_a_row: int) -> None:
+    def _skip(self, item: Any, error: Exception, in_a_row: int) -> None:
         failure = str(error)
+        if "://" in (name := public_name(item)) and name not in failure:
+            failure = f"Cannot open {name}: {type(error).__name__}: {failure}"
         if in_a_row >= self.max_consecutive_failures:
             raise RuntimeError(
                 f"{type(self).__name__} gives up after {in_a_row} files in a row could not be opened. If so many are "

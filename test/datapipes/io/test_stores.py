@@ -1,0 +1,125 @@
+"""Opening, listing and writing files by URL alone."""
+
+import random
+import threading
+from contextlib import closing
+
+import pytest
+
+from support.http_server import Resource, http_server
+from support.resources import wait_until
+from support.stores import s3_bucket
+from torchdata.datapipes._io.stores import glob_urls, list_urls, open_source, publish_file, read_object, serves_ranges
+
+BLOCK = 1 << 16
+DATA = random.Random(0).randbytes(40 * BLOCK + 5)
+
+
+@pytest.fixture(autouse=True)
+def small_budget(monkeypatch):
+    monkeypatch.setenv("TORCHDATA_READ_AHEAD_BYTES", str(24 * BLOCK))
+    monkeypatch.setenv("TORCHDATA_RETRY_SECONDS", "0.2")
+
+
+@pytest.fixture(params=["local", "memory", "s3"])
+def root(request, tmp_path):
+    if request.param == "s3":
+        s3_bucket(request, {"data/": b""})
+    return {"local": f"{tmp_path}/", "memory": f"memory://{tmp_path}/", "s3": "s3://bucket/data/"}[request.param]
+
+
+def test_writing_reading_and_listing(root, tmp_path_factory):
+    (local := tmp_path_factory.mktemp("upload") / "file").write_bytes(DATA)
+    files = {"b.tar": local, "a.tar": b"", "a.json": b"1", "sub/c.tar": b"2", "sub/deep/d.tar": b"3"}
+    for name, data in files.items():
+        publish_file(root + name, data)
+    assert [read_object(root + name) for name in files] == [DATA, b"", b"1", b"2", b"3"]
+    assert list_urls(root) == list_urls(root[:-1]) == [root + name for name in ("a.json", "a.tar", "b.tar")]
+    assert glob_urls(root + "a.*") == [root + "a.json", root + "a.tar"]
+    assert glob_urls(root + "s?b/*.tar") == [root + "sub/c.tar"]
+    assert glob_urls(root + "**/[b-d].tar") == [root + name for name in ("b.tar", "sub/c.tar", "sub/deep/d.tar")]
+    assert list_urls(root + "gone") == glob_urls(root + "gone/**") == []
+    with pytest.raises(FileNotFoundError, match="gone"):
+        read_object(root + "gone")
+
+
+def test_a_source_is_one_version(root):
+    publish_file(root + "a", DATA)
+    with closing(open_source(root + "a")) as source:
+        assert (source.size, serves_ranges(source), source.pread(9, len(DATA) - 3)) == (len(DATA), True, DATA[-3:])
+        publish_file(root + "a", DATA[::-1])
+        with closing(open_source(root + "a")) as newer:
+            assert None is not source.version != newer.version
+        with pytest.raises(OSError, match="has changed"):
+            source.pread(9, 0)
+    with pytest.raises(ValueError, match="closed"):
+        source.pread(9, 0)
+
+
+def asked(server):
+    spans = (headers["Range"][6:].split("-") for headers in server.request_headers[1:])
+    return sorted((int(first), int(last or len(DATA) - 1) + 1) for first, last in spans)
+
+
+@pytest.mark.parametrize("budget", [0, 24 * BLOCK])
+def test_only_what_is_announced_is_fetched(request, monkeypatch, budget):
+    monkeypatch.setenv("TORCHDATA_READ_AHEAD_BYTES", str(budget))
+    server = http_server(request)
+    start, stop = 1000, 30 * BLOCK
+    with closing(open_source(server.add("/a", Resource(DATA)))) as source:
+        source.will_need(start, stop - start)
+        pieces = [source.pread(min(5000, stop - at), at) for at in range(start, stop, 5000)]
+    assert b"".join(pieces) == DATA[start:stop] and server.request_headers[0]["Range"] == "bytes=0-0"
+    starts, stops = zip(*asked(server), strict=True)
+    assert (*starts, stop) == (start, *stops) and len(starts) == (30 if budget else 1)
+
+
+def test_a_window_that_moves_with_each_read_makes_few_requests(request):
+    server = http_server(request)
+    with closing(open_source(server.add("/a", Resource(DATA)))) as source:
+        for at in range(0, len(DATA), 4096):
+            source.will_need(at, 8 * BLOCK)
+            assert source.pread(4096, at) == DATA[at : at + 4096]
+    assert len(server.requests) < 50
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_reads_and_announcements_in_any_order(request, ranges):
+    server, rng = http_server(request), random.Random(0)
+    with closing(open_source(server.add("/a", Resource(DATA, ranges=ranges)))) as source:
+        assert serves_ranges(source) == ranges
+        for _ in range(60):
+            source.will_need(rng.randrange(len(DATA)), rng.randrange(9 * BLOCK))
+            size, offset = rng.choice([0, 1, 999, 3 * BLOCK]), rng.randrange(len(DATA) + BLOCK)
+            assert source.pread(size, offset) == DATA[offset : offset + size]
+
+
+@pytest.mark.parametrize("announced", [True, False])
+def test_closing_wakes_a_reader_in_another_thread(request, announced):
+    server, errors = http_server(request), []
+    source = open_source(server.add("/a", Resource(DATA, drops=[None, 0], stalls=True)))
+    source.will_need(0, 100 * announced)
+
+    def read():
+        with pytest.raises((OSError, ValueError), match="closed") as caught:
+            source.pread(100, 0)
+        errors.append(caught.value)
+
+    threading.Thread(target=read, daemon=True).start()
+    wait_until(lambda: len(server.requests) == 2)
+    source.close()
+    wait_until(lambda: errors)
+
+
+def test_http_errors_options_and_what_it_cannot_do(request):
+    server = http_server(request)
+    url = server.add("/a", lambda handler: Resource(b"data", status=200 if "X-Team" in handler.headers else 403))
+    assert read_object(url, {"headers": {"X-Team": "blue"}}) == b"data"
+    with pytest.raises(PermissionError, match="403"):
+        open_source(url)
+    with pytest.raises(FileNotFoundError, match="/gone"):
+        read_object(f"{server.url}/gone")
+    with pytest.raises(ValueError, match="no listings"):
+        list_urls(server.url)
+    with pytest.raises(ValueError, match="only for reading"):
+        publish_file(url, b"")
