@@ -20,6 +20,7 @@ HEAD = '''\
 # mypy: disable-error-code="override, misc"
 """torch's pipes as type checkers should see them: with all functional forms, each of which returns such a pipe."""
 
+import os
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, ParamSpec
 
@@ -33,6 +34,7 @@ from torchdata.datapipes.iter.archives.decompressor import CompressionType
 from torchdata.datapipes.iter.records.handlers import Handler
 from torchdata.datapipes.iter.records.tfrecord_example import TFRecordExampleSpec
 from torchdata.datapipes.iter.storage.listing import Masks
+from torchdata.datapipes.utils.extensions import Handlers
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

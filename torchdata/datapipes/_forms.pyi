@@ -2,6 +2,7 @@
 # mypy: disable-error-code="override, misc"
 """torch's pipes as type checkers should see them: with all functional forms, each of which returns such a pipe."""
 
+import os
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, ParamSpec
 
@@ -15,6 +16,7 @@ from torchdata.datapipes.iter.archives.decompressor import CompressionType
 from torchdata.datapipes.iter.records.handlers import Handler
 from torchdata.datapipes.iter.records.tfrecord_example import TFRecordExampleSpec
 from torchdata.datapipes.iter.storage.listing import Masks
+from torchdata.datapipes.utils.extensions import Handlers
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -318,6 +320,17 @@ class IterDataPipe(data.IterDataPipe[_T_co]):
         """Write each `(name, data)` pair to `filepath_fn(name)`, or `name`, and yield that path."""
     def save_to_disk(self, mode: str = "w", filepath_fn: Callable[[Any], Any] | None = None) -> IterDataPipe[Any]:
         """Write each `(name, data)` pair to the file `filepath_fn(name)`, or `name`, and yield that path."""
+    def save_to_shards(
+        self,
+        pattern: str | os.PathLike[str],
+        *,
+        max_bytes: float | None = ...,
+        max_samples: int | None = None,
+        handlers: Handlers | None = None,
+        overwrite: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> IterDataPipe[Any]:
+        """Writes samples to WebDataset tar shards, and yields each shard's path once it is whole."""
     def set_length(self, length: int) -> IterDataPipe[Any]:
         """Declare the length of a pipe that cannot know it. The items pass unchanged, however many they are."""
     def shard_expand(self) -> IterDataPipe[Any]:

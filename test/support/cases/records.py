@@ -32,7 +32,13 @@ def decoded(request):
     return _RoutedDecoder(opened(request.getfixturevalue("tmp_path"), {"a.cls": b"1", "a.txt": b"one"}))
 
 
+def saved(request):
+    pattern = request.getfixturevalue("tmp_path") / "{}.tar"
+    return IterableWrapper([{".cls": label} for label in range(5)]).save_to_shards(pattern, max_samples=2)
+
+
 CASES = [
+    Case("iter.ShardSaver", saved),
     Case("iter.TFRecordLoader", tfrecords),
     Case("iter.DataFrameMaker", dataframes, length=3),
     Case("iter.ParquetDataFrameLoader", parquet),

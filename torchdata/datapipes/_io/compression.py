@@ -165,14 +165,6 @@ def unpack(source: Any, compression: str, path: object, *, trusted: bool = True)
     return _chunks(source, compression, path, _decompressors(compression, path), trusted)
 
 
-def unpack_bz2(source: Any) -> Chunks:
-    return unpack(source, "bz2", "The archive")
-
-
-def unpack_xz(source: Any) -> Chunks:
-    return unpack(source, "xz", "The archive")
-
-
 def compressor(compression: str) -> Any:
     """An object with `compress(data)` and `flush()`. The same data always gives the same bytes."""
     if compression == "gzip":

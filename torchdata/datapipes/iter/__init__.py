@@ -41,6 +41,7 @@ from torchdata.datapipes.iter.records.tfrecord import TFRecordLoader
 from torchdata.datapipes.iter.records.tfrecord_example import TFRecordExample, TFRecordExampleSpec
 from torchdata.datapipes.iter.shards.pipe import TarSamples
 from torchdata.datapipes.iter.shards.table import _ShardTable
+from torchdata.datapipes.iter.shards.writer import ShardSaver
 from torchdata.datapipes.iter.storage.ais import AISFileLister, AISFileLoader
 from torchdata.datapipes.iter.storage.by_fsspec import FSSpecFileLister, FSSpecFileOpener, FSSpecSaver
 from torchdata.datapipes.iter.storage.by_iopath import IoPathFileLister, IoPathFileOpener, IoPathSaver
@@ -170,6 +171,7 @@ __all__ = [
     "Sampler",
     "Saver",
     "ShardExpander",
+    "ShardSaver",
     "ShardingFilter",
     "ShardingRoundRobinDispatcher",
     "ShuffledFlatMapper",

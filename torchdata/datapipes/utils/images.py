@@ -144,7 +144,7 @@ def _as_image(value: Any) -> Any:
 
 
 def _unchanged_source(image: Any, kind: str) -> bytes | None:
-    extension, data = getattr(image, _SOURCE, ("", None))
+    extension, data = getattr(image, _SOURCE, ("", b""))
     if FORMAT_OF_EXTENSION.get(extension) != kind:
         return None
     first, now = (

@@ -1,0 +1,296 @@
+"""Writes samples to WebDataset tar shards, each with its index."""
+
+import multiprocessing
+import os
+import posixpath
+import re
+import tarfile
+import tempfile
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from itertools import count
+from typing import IO, Any, NamedTuple
+
+from torch.utils.data import functional_datapipe
+
+from torchdata.datapipes._base import Stage
+from torchdata.datapipes._io.compression import compressor
+from torchdata.datapipes._io.redaction import public_name, shown_key
+from torchdata.datapipes._io.stores import open_source, publish_file
+from torchdata.datapipes._io.writing import replacing
+from torchdata.datapipes._ranks import rank_and_world_size, worker_and_count
+from torchdata.datapipes._traits import Traits
+from torchdata.datapipes.iter.shards.index import ShardIndex, index_location
+from torchdata.datapipes.iter.shards.locations import is_http, is_local
+from torchdata.datapipes.iter.tar.headers import MAX_NAME_CHARACTERS
+from torchdata.datapipes.utils.arguments import as_bound
+from torchdata.datapipes.utils.encoding import encode_sample, is_metadata
+from torchdata.datapipes.utils.extensions import COMPRESSION_OF_EXTENSION, Handlers, checked_handlers
+
+_COMPRESSIONS = COMPRESSION_OF_EXTENSION | {"tgz": "gzip", "tbz2": "bz2", "txz": "xz", "tzst": "zstd", "zstd": "zstd"}
+_UP_TO_ARCHIVE = re.compile(r"(?is).*\.(?:tar(?:\.\w+)?|tgz|tbz2?|txz|tzst|zip|rar)/")
+_URL = re.compile(r"\w[\w+.:-]+:/")
+_END_MARKER = bytes(2 * tarfile.BLOCKSIZE)
+# Fixed, so that the same samples give the same bytes. It is the start of 2000, since GNU tar warns of the year 1970.
+_MODIFIED = 946_684_800
+_COMPARE_BYTES = 1 << 22
+
+
+class _Sample(NamedTuple):
+    # Its members' names without their extensions. None for a sample without a key.
+    stem: str | None
+    members: dict[str, bytes]
+
+
+def _stem_of(key: Any) -> str:
+    """A key less the archive that it came from, and so less any credentials."""
+    text = str(key).replace("\\", "/")
+    is_url = _URL.match(text)
+    # A URL's query may hold slashes, so then only the last part is known to come from the member's name.
+    if (archive := _UP_TO_ARCHIVE.match(text)) and not (is_url and "?" in text):
+        text = text[archive.end() :]
+    elif is_url:
+        text = text.rpartition("/")[2]
+    stem = posixpath.normpath("/" + text).lstrip("/")
+    name = stem.rpartition("/")[2]
+    if not name or "." in name or "\0" in stem:
+        raise ValueError(
+            f"save_to_shards cannot name a sample {shown_key(key)!r}. Readers end a key at the first dot of a file's "
+            "name, so the last part of `__key__` must not be empty or hold a dot. Replace dots, say with '_'."
+        )
+    return stem
+
+
+def _members_of(fields: Mapping[str, Any]) -> dict[str, bytes]:
+    key = shown_key(fields.get("__key__"))
+    members = {"." + name.removeprefix("."): data for name, data in fields.items() if not is_metadata(name)}
+    if not members:
+        raise ValueError(f"save_to_shards got the sample {key!r} with no field to store. Filter it out.")
+    # The webdataset library reads extensions in lower case.
+    distinct = {name.lower() for name in members if name != "." and not re.search(r"[/\\\0]", name)}
+    if len(distinct) < len(names := [name for name in fields if not is_metadata(name)]):
+        raise ValueError(
+            f"save_to_shards cannot store the fields {names} of sample {key!r}. They become extensions, so they must "
+            "hold no slash, and differ in more than letter case and a leading dot."
+        )
+    return members
+
+
+def _blocks_of(stem: str, members: dict[str, bytes]) -> list[bytes]:
+    blocks: list[bytes] = []
+    for extension, data in members.items():
+        info = tarfile.TarInfo(stem + extension)
+        if len(info.name) > MAX_NAME_CHARACTERS:
+            raise ValueError(
+                f"The name {info.name[:80]!r}... has more than {MAX_NAME_CHARACTERS} characters. Shorten its key."
+            )
+        info.size, info.mtime = len(data), _MODIFIED
+        blocks += info.tobuf(tarfile.PAX_FORMAT, "utf-8"), data, bytes(-len(data) % tarfile.BLOCKSIZE)
+    return blocks
+
+
+class _Shard:
+    """A tar that is being written."""
+
+    def __init__(self, file: IO[bytes], location: str, number: int) -> None:
+        compression = _COMPRESSIONS.get(location.rpartition(".")[2].lower())
+        self._file, self._location, self._number = file, location, number
+        self._compressor = compressor(compression) if compression else None
+        self._stems: set[str] = set()
+        self._stored_bytes = self._tar_bytes = 0
+        self._has_renamed = False
+        self.offsets: list[int] = []
+
+    def _write(self, data: bytes) -> None:
+        self._tar_bytes += len(data)
+        self._stored_bytes += self._file.write(self._compressor.compress(data) if self._compressor else data)
+
+    def add(self, sample: _Sample, max_bytes: int) -> bool:
+        """Write `sample`, unless the shard has no room for it. The first sample always goes in."""
+        stem = wanted = sample.stem or f"{self._number:06d}_{len(self.offsets):06d}"
+        while stem in self._stems:
+            stem += f"_{len(self.offsets)}"
+        blocks = _blocks_of(stem, sample.members)
+        if self._tar_bytes + sum(map(len, blocks)) + len(_END_MARKER) > max_bytes:
+            if self.offsets:
+                return False
+            warnings.warn(
+                f"{public_name(self._location)} is larger than `max_bytes`, because its one sample is.", stacklevel=1
+            )
+        if stem != wanted and not self._has_renamed:
+            self._has_renamed = True
+            warnings.warn(
+                f"{public_name(self._location)} gets several samples named {wanted!r}, which readers would merge. A "
+                f"repeated name gets a number, as in {stem!r}. Set `__key__` to choose the names yourself.",
+                stacklevel=1,
+            )
+        self._stems.add(stem)
+        self.offsets.append(self._tar_bytes)
+        for block in blocks:
+            self._write(block)
+        return True
+
+    def finish(self) -> ShardIndex:
+        self._write(_END_MARKER)
+        if self._compressor:
+            self._stored_bytes += self._file.write(self._compressor.flush())
+        return ShardIndex(self._stored_bytes, len(self.offsets), None if self._compressor else self.offsets)
+
+
+def _checked_pattern(pattern: Any) -> str:
+    if not isinstance(pattern, (str, os.PathLike)):
+        raise TypeError(f"save_to_shards' `pattern` must be a path or URL, but got {type(pattern).__name__}.")
+    text = os.path.expanduser(os.fsdecode(pattern))
+    try:
+        is_numbered = len({text.format(number) for number in (0, 1, 10**9, 10**9 + 1)}) == 4
+    except (ValueError, LookupError, AttributeError, TypeError):
+        is_numbered = False
+    if not is_numbered:
+        raise ValueError(
+            "save_to_shards' `pattern` needs one place for the shard's number, as in 'train-{:06d}.tar', but got "
+            f"{public_name(text)!r}."
+        )
+    if is_http(text) or text.startswith("pipe:"):
+        raise ValueError(
+            "save_to_shards cannot write to HTTP or to a `pipe:` command. Give a local path or a store's URL, such as "
+            "'s3://bucket/train-{:06d}.tar'."
+        )
+    return text
+
+
+@functional_datapipe("save_to_shards")
+class ShardSaver(Stage[str]):
+    """Writes samples to WebDataset tar shards, and yields each shard's path once it is whole.
+
+    >>> samples = IterableWrapper([{"__key__": f"{n}", ".txt": "a cat", ".cls": n} for n in range(5)])
+    >>> list(samples.save_to_shards("train-{:06d}.tar", max_samples=3))
+    ['train-000000.tar', 'train-000001.tar']
+
+    Samples are dicts as `webdataset()` or `decode_sample` gives them, and `encode_sample` encodes their fields. Each
+    shard gets an index for `TarSamples`. Ranks and workers take turns at the numbers, so no two write one name.
+
+    Args:
+        pattern: a path or URL with a place for the shard's number. Suffixes such as `.gz` and `.zst` compress.
+        max_bytes: the most that a shard may hold before compression. A larger sample gets a shard of its own.
+        max_samples: the most samples in a shard.
+        handlers: maps extensions to functions that turn a value into bytes.
+        overwrite: whether to replace a file that has other content. Otherwise that is a `FileExistsError`.
+        storage_options: for the client of the store.
+    """
+
+    _unlisted = ("pattern", "storage_options")
+    # The rank and world size of the process that last pickled this pipe. A spawned worker has no process group.
+    _rank = (0, 1)
+
+    def __init__(
+        self,
+        source_datapipe: Iterable[Mapping[str, Any]],
+        pattern: str | os.PathLike[str],
+        *,
+        max_bytes: float | None = 2**30,
+        max_samples: int | None = None,
+        handlers: Handlers | None = None,
+        overwrite: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.source_datapipe = source_datapipe
+        self.pattern = _checked_pattern(pattern)
+        self.max_bytes = as_bound("save_to_shards", "max_bytes", float("inf") if max_bytes is None else max_bytes)
+        self.max_samples = None if max_samples is None else as_bound("save_to_shards", "max_samples", max_samples)
+        self.handlers = checked_handlers("save_to_shards", handlers)
+        self.overwrite = overwrite
+        self.storage_options = dict(storage_options or {})
+
+    def declare_traits(self) -> Traits:
+        return Traits(numbers=True, functions=tuple(filter(None, self.handlers.values())))
+
+    def _rank_and_world_size(self) -> tuple[int, int]:
+        live = rank_and_world_size()
+        return live if live[1] > 1 or multiprocessing.parent_process() is None else self._rank
+
+    def __getstate__(self) -> Any:
+        self._rank = self._rank_and_world_size()
+        return super().__getstate__()
+
+    def _numbers(self) -> Iterator[int]:
+        # A number's remainder is its rank, so ranks with different numbers of workers do not meet either.
+        (rank, world_size), (worker, workers) = self._rank_and_world_size(), worker_and_count()
+        return count(worker * world_size + rank, workers * world_size)
+
+    def _samples(self, items: Iterable[Any]) -> Iterator[_Sample]:
+        for item in items:
+            fields = encode_sample(item, self.handlers)
+            key = fields.get("__key__")
+            yield _Sample(None if key is None else _stem_of(key), _members_of(fields))
+
+    def _exists(self, location: str) -> bool:
+        if is_local(location):
+            return os.path.exists(location)
+        try:
+            open_source(location, self.storage_options).close()
+        except (FileNotFoundError, PermissionError):
+            # A store that only lets us write refuses to say.
+            return False
+        return True
+
+    def _refuse_to_replace(self, location: str, draft: str) -> None:
+        """Equal content is no loss, so a job that was interrupted can simply be run again."""
+        if self.overwrite or not self._exists(location):
+            return
+        with closing(open_source(location, self.storage_options)) as old, open(draft, "rb") as new:
+            size = os.path.getsize(draft)
+            offsets = range(0, size, _COMPARE_BYTES)
+            if old.size == size and all(old.pread(_COMPARE_BYTES, at) == new.read(_COMPARE_BYTES) for at in offsets):
+                return
+        raise FileExistsError(
+            f"{public_name(location)} exists, and holds other data than save_to_shards would write. Choose another "
+            "`pattern`, delete the old shards, or pass `overwrite=True`."
+        )
+
+    @contextmanager
+    def _draft_of(self, location: str) -> Iterator[str]:
+        """A local path to write to, whose file is published at `location` if the block succeeds."""
+        if is_local(location):
+            with replacing(location) as draft:
+                yield draft
+        else:
+            with tempfile.NamedTemporaryFile(prefix="torchdata-", suffix=".tar") as file:
+                yield file.name
+                publish_file(location, file.name, self.storage_options)
+
+    def _write(self, number: int, first: _Sample, samples: Iterator[_Sample]) -> _Sample | None:
+        """Write and publish one shard. Returns the sample that it had no room for, if any."""
+        location = self.pattern.format(number)
+        waiting: _Sample | None = first
+        with self._draft_of(location) as draft:
+            with open(draft, "wb") as file:
+                shard = _Shard(file, location, number)
+                while waiting is not None and shard.add(waiting, self.max_bytes):
+                    waiting = None if len(shard.offsets) == self.max_samples else next(samples, None)
+                index = shard.finish()
+            self._refuse_to_replace(location, draft)
+        publish_file(index_location(location), index.to_bytes(), self.storage_options)
+        return waiting
+
+    def process_items(self, items: Iterable[Any]) -> Iterator[str]:
+        numbers, samples, waiting = self._numbers(), self._samples(items), None
+        try:
+            while (waiting := waiting or next(samples, None)) is not None:
+                waiting = self._write(number := next(numbers), waiting, samples)
+                yield self.pattern.format(number)
+        except GeneratorExit:
+            if self._rank_and_world_size()[1] > 1:
+                warnings.warn(
+                    f"save_to_shards was stopped before the end of its input, so {public_name(self.pattern)} may lack "
+                    "samples. `DistributedReadingService` and `fullsync` stop all ranks when one ends: write without "
+                    "them, as with torch's `DataLoader(pipe, batch_size=None)`.",
+                    stacklevel=1,
+                )
+            raise
+        if self._exists(following := self.pattern.format(next(numbers))):
+            warnings.warn(
+                f"{public_name(following)} is left from an earlier run, and readers of the folder will take it for "
+                "one of the new shards. Delete the files that this run has not yielded.",
+                stacklevel=1,
+            )
