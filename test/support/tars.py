@@ -8,6 +8,7 @@ import os
 import random
 import tarfile
 import warnings
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -87,7 +88,7 @@ def events(items, read):
 
 
 PARTS = st.sampled_from(
-    ["a", "b", "a.jpg", "a.json", "b.x.y", "._a.jpg", "猫.txt", "a\\b.c", "l" * 70, "m" * 96 + ".txt"]
+    ["a", "b", "a.jpg", "a.json", "b.x.y", "._a.jpg", "猫.txt", "a\\b.c", "l" * 70, "m" * 96 + ".txt", "n" * 510]
 )
 MEMBERS = st.fixed_dictionaries(
     {
@@ -97,7 +98,9 @@ MEMBERS = st.fixed_dictionaries(
         "size": st.sampled_from([0, 1, 511, 512, 513, 2048, 2560, 5000]),
         "mtime": st.sampled_from([0, 1_700_000_000, 1_700_000_000.5, 1_700_000_000.1234567]),
         "type": st.sampled_from([tarfile.REGTYPE] * 8 + [tarfile.AREGTYPE, tarfile.DIRTYPE, tarfile.LNKTYPE]),
-        "pax_headers": st.sampled_from([{}, {}, {}, {"atime": "1.5", "ctime": "2"}, {"comment": "mtime=1"}]),
+        "pax_headers": st.sampled_from(
+            [{}, {}, {}, {"atime": "1.5", "ctime": "2"}, {"comment": "mtime=1"}, {"uname": "a\nb", "uid": "7"}]
+        ),
     }
 )
 
@@ -108,6 +111,8 @@ def archives(draw):
     form = draw(st.sampled_from([tarfile.PAX_FORMAT, tarfile.GNU_FORMAT, tarfile.USTAR_FORMAT]))
     members = draw(st.lists(MEMBERS, min_size=1, max_size=10))
     shared = draw(st.sampled_from([{}, {}, {"comment": "a commit"}, {"path": "same.txt"}]))
+    if form == tarfile.USTAR_FORMAT:
+        members = [{**fields, "name": fields["name"].replace("n" * 510, "n")} for fields in members]
     with tarfile.open(fileobj=file, mode="w", format=form, pax_headers=shared) as tar:
         for number, fields in enumerate(members):
             info = tarfile.TarInfo()
@@ -133,3 +138,23 @@ def maybe_damaged(draw):
         if damage != "byte" and data.startswith(b"ustar", start + 257):
             data[start + 148 : start + 156] = b"%06o\0 " % tarfile.calc_chksums(data[start : start + 512])[0]
     return bytes(data)
+
+
+@contextmanager
+def forked(check):
+    """Fork now; once the block has run, the child must find `check()` true."""
+    wait, signal = os.pipe()
+    if not (child := os.fork()):
+        try:
+            os.close(signal)
+            os.read(wait, 1)
+            os._exit(not check())
+        finally:
+            os._exit(2)
+    try:
+        yield
+    finally:
+        os.close(signal)
+        os.close(wait)
+        status = os.waitpid(child, 0)[1]
+    assert status == 0

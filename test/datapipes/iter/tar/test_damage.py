@@ -61,6 +61,7 @@ DAMAGE = {
     "zeroed header": (replaced(FOURTH, bytes(512)), 3, FOURTH, "all zeros"),
     "negative size": (before_fourth(header(tarfile.REGTYPE, -512)), 3, FOURTH, "negative size"),
     "negative pax size": (before_fourth(pax(b"14 size=-2048\n")), 3, FOURTH, "bad header"),
+    "pax size in words": (before_fourth(pax(b"12 size=six\n")), 3, FOURTH, "no whole number"),
     "absurd size": (before_fourth(header(tarfile.REGTYPE, 2**70)), 3, FOURTH + 512, "inside the member 'x'"),
     "absurd pax": (before_fourth(header(tarfile.XHDTYPE, 2**40)), 3, FOURTH, "limit of 1048576 bytes"),
     "absurd name": (before_fourth(header(tarfile.GNUTYPE_LONGNAME, 2**40)), 3, FOURTH, "limit of 1048576 bytes"),
@@ -137,7 +138,7 @@ def test_a_stream_that_fails_once_never_passes_for_ended():
             if self.taken < 1_200_000:
                 return super().readinto(buffer)
             self.readinto = lambda buffer: 0
-            raise ConnectionResetError("peer went away")
+            raise ConnectionResetError("peer went away from /s.tar?key=secret")
 
     stream = Dropped(tar_bytes([("large.bin", noise(3_000_000))]))
     members = iter(

@@ -1,6 +1,7 @@
 """The header scan, buffered members, the index and the fused loop, each against the plain way."""
 
 import os
+import posixpath
 import tarfile
 import tracemalloc
 from itertools import chain
@@ -69,6 +70,8 @@ def test_small_members_of_a_compressed_archive_come_many_at_a_time(tmp_path):
 @pytest.mark.parametrize("form", [tarfile.PAX_FORMAT, tarfile.GNU_FORMAT, tarfile.USTAR_FORMAT])
 def test_the_scan_takes_the_common_headers(form, mtime):
     expected = ["a.jpg", "./d/a.json", "n" * 100]
+    if form != tarfile.USTAR_FORMAT:
+        expected += ["folder/" * 20 + "a.jpg", "猫" * 200, "l" * 511, "l" * 950, "b.jpg"]
     data, names = tar_bytes(expected, format=form, mtime=mtime), []
     scan(lambda size, offset: data[offset : offset + size], 0, len(data), 10, (names, [], []))
     assert names == expected
@@ -170,3 +173,10 @@ def test_each_shard_has_one_iterator_even_in_passes_that_overlap(tmp_path, way):
 def test_a_shards_iterator_outlives_the_iterator_that_gave_it(tmp_path):
     files = opened(written(tmp_path, tar_bytes(["a.jpg", "b.jpg"])))
     assert len(list(next(files.load_from_tar()._samples_by_shard(files)))) == 2
+
+
+@given(st.lists(st.text("./\\ab", max_size=7), max_size=6))
+def test_names_are_split_as_their_normal_forms_are(names):
+    paths = [posixpath.normpath("/" + name).lstrip("/") for name in names]
+    cuts = [(path[: headers.key_length(path)], path[headers.key_length(path) :]) for path in paths]
+    assert list(zip(*headers.split_names(names), strict=True)) == cuts

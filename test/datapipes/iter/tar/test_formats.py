@@ -3,12 +3,14 @@
 import gzip
 import io
 import json
+import lzma
 import os
 import shutil
 import subprocess
 import sys
 import tarfile
 import threading
+import zipfile
 
 import pytest
 from torch.utils.data.datapipes.utils.common import StreamWrapper
@@ -17,6 +19,7 @@ from support.programs import python, run
 from support.shards import payload, tar_bytes, write_tar
 from support.tars import COMPRESSORS, WAYS, Download, contents, noise, opened
 from torchdata.datapipes.iter import IterableWrapper
+from torchdata.datapipes.iter.tar import scan_shard, shard_samples
 
 pytestmark = pytest.mark.filterwarnings("error")
 every_way = pytest.mark.parametrize("way", WAYS)
@@ -203,6 +206,7 @@ def test_mode_can_insist_on_a_compression(tmp_path):
 
 def test_zstd_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "zstandard", None)
+    monkeypatch.setitem(sys.modules, "compression.zstd", None)
     with pytest.raises(ModuleNotFoundError, match=r"s\.tar\.zst.*'zstd' extra"):
         list(IterableWrapper([("s.tar.zst", io.BytesIO(b"\x28\xb5\x2f\xfd"))]).load_from_tar(on_error="warn"))
 
@@ -228,6 +232,7 @@ def test_paths_and_samples_equal_those_of_torchdata_0_9(tmp_path, old_torchdata)
     (tmp_path / "s.2.tgz").write_bytes(gzip.compress(tar_bytes(names)))
     script = """
 import json
+import lzma
 from torchdata.datapipes.iter import FileLister
 members = FileLister(".", "s.*").open_files("b").load_from_tar().map(lambda stream: stream.read().hex(), 1)
 print(json.dumps([list(members), list(members.webdataset())]))
@@ -235,3 +240,95 @@ print(json.dumps([list(members), list(members.webdataset())]))
     old, new = (json.loads(python("-c", script, cwd=tmp_path, path=path).stdout) for path in ([old_torchdata], []))
     assert len(new[1]) == 8
     assert new == old
+
+
+def zipped(data):
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr("s.tar", data)
+    return file.getvalue()
+
+
+def long_window(data):
+    zstandard = pytest.importorskip("zstandard")
+    packer = zstandard.ZstdCompressor(compression_params=zstandard.ZstdCompressionParameters(window_log=30))
+    stream = packer.compressobj()
+    return stream.compress(data) + stream.flush()
+
+
+def old_lzma(**options):
+    return lambda data: lzma.compress(data, lzma.FORMAT_ALONE, filters=[{"id": lzma.FILTER_LZMA1, **options}])
+
+
+READERS = {
+    "file": lambda path: len(list(opened([path]).load_from_tar().webdataset())),
+    "download": lambda path: len(list(opened([path], "download").load_from_tar().webdataset())),
+    "one shard": lambda path: len(list(shard_samples(str(path)))),
+    "scan": lambda path: scan_shard(str(path)).samples,
+}
+every_reader = pytest.mark.parametrize("read", READERS.values(), ids=READERS)
+
+
+@every_reader
+@pytest.mark.parametrize("pack", [long_window, old_lzma(dict_size=4096), old_lzma(lc=0, lp=2, pb=0)])
+def test_rare_settings_of_compressors(tmp_path, read, pack):
+    (tmp_path / "s").write_bytes(pack(tar_bytes(NAMES)))
+    assert read(tmp_path / "s") == 2
+
+
+@every_reader
+@pytest.mark.parametrize("compression", COMPRESSORS)
+def test_bytes_after_the_compressed_data_are_skipped_with_a_warning(tmp_path, read, compression):
+    (tmp_path / "s").write_bytes(COMPRESSORS[compression](tar_bytes(NAMES)) + b"signed by the build\n")
+    with pytest.warns(UserWarning, match="trailing bytes"):
+        assert read(tmp_path / "s") == 2
+
+
+@every_reader
+@pytest.mark.parametrize(
+    ("data", "what"),
+    [
+        (bytes.fromhex("04224d18604082") + noise(900), "lz4 -d"),
+        (zipped(tar_bytes(NAMES)), "a zip archive.*load_from_zip"),
+        (b"<!DOCTYPE html>\n<html><body>Sign in</body></html>", "an HTML page"),
+        (gzip.compress(b"<html><body>Sign in</body></html>"), "an HTML page"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "git lfs pull"),
+        (gzip.compress(gzip.compress(tar_bytes(NAMES))), r"gzip-compressed.*decompress\(\)"),
+    ],
+    ids=["lz4", "zip", "html", "gzipped html", "git lfs", "gzipped twice"],
+)
+def test_another_kind_of_file_is_named_and_not_called_damaged(tmp_path, read, data, what):
+    (tmp_path / "s.tar").write_bytes(data)
+    with pytest.raises(tarfile.ReadError, match=rf"s\.tar.* not a tar archive: .*{what}") as caught:
+        read(tmp_path / "s.tar")
+    assert "damaged" not in str(caught.value).replace(str(tmp_path), "")
+
+
+@every_way
+@pytest.mark.parametrize("size_first", [False, True])
+@pytest.mark.parametrize("version", ["0.1", "1.0"])
+def test_a_sparse_member_with_a_size_record(tmp_path, version, size_first, way):
+    # GNU tar writes the record when the stored bytes are more than the header's field holds, which is 8 GiB.
+    stored = noise(1024)
+    if version == "1.0":
+        data = b"2\n4096\n512\n9000\n512\n".ljust(512, b"\0") + stored
+        records = {"GNU.sparse.major": "1", "GNU.sparse.minor": "0", "GNU.sparse.realsize": "20000"}
+    else:
+        data, records = stored, {"GNU.sparse.size": "20000", "GNU.sparse.map": "4096,512,9000,512"}
+    size = {"size": str(len(data))}
+    info = tarfile.TarInfo("holes.bin")
+    info.pax_headers = {**size, **records} if size_first else {**records, **size}
+    (tmp_path / "s.tar").write_bytes(info.tobuf(tarfile.PAX_FORMAT) + data + tar_bytes(NAMES))
+    whole = (bytes(4096) + stored[:512]).ljust(9000, b"\0") + stored[512:]
+    assert contents(opened([tmp_path / "s.tar"], way).load_from_tar()) == [
+        ("holes.bin", whole.ljust(20_000, b"\0")),
+        *EXPECTED,
+    ]
+
+
+def test_a_member_of_a_live_stream_comes_before_the_next_is_written():
+    source, sink = (open(end, mode) for end, mode in zip(os.pipe(), ["rb", "wb"], strict=True))  # noqa: SIM115
+    with source, sink:
+        sink.write(tar_bytes(NAMES)[:2560])
+        sink.flush()
+        members = iter(IterableWrapper([("-", source)], deepcopy=False).load_from_tar())
+        assert next(members)[1].read() == payload("a.jpg")

@@ -23,7 +23,7 @@ from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from support.resources import descriptors, no_leaks
 from support.shards import checked_key, payload, tar_bytes, write_shards, write_tar
-from support.tars import WAYS, Download, contents, noise, opened, settle
+from support.tars import WAYS, Download, contents, forked, noise, opened, settle
 from torchdata.datapipes.iter import IterableWrapper
 from torchdata.datapipes.iter.tar import streamed as streamed_module
 
@@ -53,26 +53,6 @@ def open_file_limit(count):
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, before)
-
-
-@contextmanager
-def forked(check):
-    """Fork now; once the block has run, the child must find `check()` true."""
-    wait, signal = os.pipe()
-    if not (child := os.fork()):
-        try:
-            os.close(signal)
-            os.read(wait, 1)
-            os._exit(not check())
-        finally:
-            os._exit(2)
-    try:
-        yield
-    finally:
-        os.close(signal)
-        os.close(wait)
-        status = os.waitpid(child, 0)[1]
-    assert status == 0
 
 
 def streamed(members):
@@ -320,3 +300,9 @@ def test_memory_does_not_grow_with_members_passed(tmp_path, way):
     tracemalloc.stop()
     # A local shard's index takes its share of this, up to its own bound.
     assert (late - early) / 2000 < (50 if way == "file" else 10)
+
+
+def test_a_signed_url_stays_out_of_its_repr():
+    stream = io.BytesIO(tar_bytes(["a.jpg"]))
+    ((_, member),) = IterableWrapper([("https://host/s.tar?Signature=secret", stream)]).load_from_tar()
+    assert repr(member) == "StreamWrapper<https://host/s.tar?.../a.jpg,600 bytes>"

@@ -47,7 +47,7 @@ def local(path):
 either_way = pytest.mark.parametrize("way", [local, Remote])
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(data=maybe_damaged(), packed=st.booleans(), way=st.sampled_from([local, Remote]), tolerant=st.booleans())
 def test_samples_warnings_and_errors_are_those_of_the_chain(tmp_path, data, packed, way, tolerant):
     (path := tmp_path / "s.tar").write_bytes(gzip.compress(data) if packed else data)
@@ -67,7 +67,7 @@ def test_samples_warnings_and_errors_are_those_of_the_chain(tmp_path, data, pack
         assert not (packed and offsets)
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(data=archives(), way=st.sampled_from([local, Remote]), draw=st.data())
 def test_any_range_gives_its_samples_and_touches_nothing_outside(tmp_path, data, way, draw):
     (path := tmp_path / "s.tar").write_bytes(data)

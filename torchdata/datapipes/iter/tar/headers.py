@@ -9,7 +9,6 @@ import re
 import struct
 import tarfile
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from tarfile import BLOCKSIZE, ENCODING
 from typing import Any, NamedTuple, Protocol
 from zlib import adler32
@@ -253,26 +252,31 @@ _fields = struct.Struct("100s24x11sB12x8sB188xB166x").unpack_from
 _REGULAR, _PAX, _LONG_NAME = b"0xL"
 # The most bytes of PAX records or of a long name that `scan` takes. So few cannot pass any of the limits above.
 _MAX_SCANNED_BYTES = 1024
-# Room for that much between two headers.
-_SCAN_BYTES = _MAX_SCANNED_BYTES + 2 * BLOCKSIZE
 # A PAX record that says nothing of a member's place, size or type, with its length, keyword and value.
 _plain_record = re.compile(
     rb"([1-9]\d*) (path|[acm]time|[ug]id|[ug]name|comment|(?:LIBARCHIVE|SCHILY)\.[\w.]+)=([^\n]*)\n"
 ).match
 # PAX records that hold only times, each with its right length.
-_TIME = b"|".join(rb"%d [acm]time=[0-9.]{%d}\n" % (length, length - 10) for length in range(31, 10, -1))
-# A single record is by far the commonest, and matches faster outside the loop.
-_only_times = re.compile(b"%s|(?:%s)+" % (_TIME, _TIME)).fullmatch
+_only_times = re.compile(
+    b"(?:%s)+" % b"|".join(rb"%d [acm]time=[0-9.]{%d}\n" % (length, length - 10) for length in range(31, 10, -1))
+).fullmatch
 
 
-@lru_cache(maxsize=4096)
-def _expected_adler(field: bytes) -> int:
-    """The low half of Adler-32, which is one plus the sum of the bytes, for a sound header with this checksum field."""
-    if not re.fullmatch(rb"[0-7]{6}\0 |[0-7]{7}\0", field):
-        return -1
-    # The checksum counts its own field as eight spaces.
-    total = 1 + int(field.rstrip(b"\0 "), 8) - 8 * ord(" ") + sum(field)
-    return total if total < 65521 else -1
+class _ExpectedAdler(dict[bytes, int]):
+    """For a checksum field, the low half of a sound header's Adler-32, which is one plus the sum of its bytes."""
+
+    def __missing__(self, field: bytes) -> int:
+        if not re.fullmatch(rb"[0-7]{6}\0 |[0-7]{7}\0", field):
+            return -1
+        # The checksum counts its own field as eight spaces.
+        total = 1 + int(field.rstrip(b"\0 "), 8) - 8 * ord(" ") + sum(field)
+        if len(self) >= 4096:
+            self.clear()
+        self[field] = expected = total if total < 65521 else -1
+        return expected
+
+
+_expected_adler = _ExpectedAdler()
 
 
 def _path_in(records: bytes, size: int) -> str | None:
@@ -307,38 +311,47 @@ def scan(
     """
     names, offsets, sizes = found
     # Reading more than one member's headers may spare the next member its read.
-    read_size = 2 * _SCAN_BYTES if count > 1 else 3 * BLOCKSIZE
+    read_size = (8 if count > 1 else 3) * BLOCKSIZE
     # The last PAX or long-name header, the size of what follows it, and how far on the member's own header is.
     extended, extra, step = None, 0, 2 * BLOCKSIZE
+    # Writers tend to give each member one PAX header and one record with a time. Such a pair begins with `usual`.
+    usual, usual_end = b"", 0
+    room, encoding = len(blocks) - 3 * BLOCKSIZE, ENCODING
     try:
         for _ in range(count):
-            at = offset - blocks_offset
-            if at + step + 512 > len(blocks) and pread:
+            at, name = offset - blocks_offset, None
+            if at > room and pread:
                 blocks, blocks_offset, at = pread(read_size, offset), offset, 0
-            header, name = blocks[at : at + 512], None
-            kind = header[156]
-            if kind != _REGULAR:
-                # Writers tend to repeat one such header.
+                room = len(blocks) - 3 * BLOCKSIZE
+            if blocks[at + 156] == _REGULAR:
+                pass
+            elif usual and blocks.startswith(usual, at) and blocks.startswith(b"\n\0", at + usual_end):
+                at += 1024
+            else:
+                header = blocks[at : at + 512]
                 if header != extended:
-                    _, digits, stop, checksum, _, _ = _fields(header)
+                    _, digits, stop, checksum, kind, _ = _fields(header)
                     extended, extra = header, int(digits, 8)
-                    if adler32(header) & 0xFFFF != _expected_adler(checksum) or stop & ~32:
+                    if adler32(header) & 0xFFFF != _expected_adler[checksum] or stop & ~32:
                         break
                     if kind not in (_PAX, _LONG_NAME) or not 0 < extra <= _MAX_SCANNED_BYTES:
                         break
                     step = 512 + padded(extra)
-                    if at + step + 512 > len(blocks) and pread:
-                        blocks, blocks_offset, at = pread(read_size, offset), offset, 0
-                if kind == _LONG_NAME:
-                    name = blocks[at + 512 : at + step].partition(b"\0")[0].decode(ENCODING, "surrogateescape")
+                if at + step + 512 > len(blocks) and pread:
+                    blocks, blocks_offset, at = pread(step + 512, offset), offset, 0
+                    room = 0
+                if header[156] == _LONG_NAME:
+                    name = blocks[at + 512 : at + step].partition(b"\0")[0].decode(encoding, "surrogateescape")
                 elif not _only_times(blocks, at + 512, at + 512 + extra) or blocks[at + 512 + extra]:
                     name = _path_in(blocks[at + 512 : at + step], extra)
+                elif blocks.startswith(b"%d " % extra, at + 512):
+                    usual, usual_end = blocks[at : at + 512 + len(b"22 mtime=")], 511 + extra
                 at += step
-                header = blocks[at : at + 512]
+            header = blocks[at : at + 512]
             field, digits, stop, checksum, kind, has_prefix = _fields(header)
             start, size = blocks_offset + at + 512, int(digits, 8)
             # A size ends with a NUL or a space.
-            if kind != _REGULAR or stop & ~32 or adler32(header) & 0xFFFF != _expected_adler(checksum):
+            if kind != _REGULAR or stop & ~32 or adler32(header) & 0xFFFF != _expected_adler[checksum]:
                 break
             if size < 0 or start + size > limit:
                 break
@@ -346,7 +359,7 @@ def scan(
                 field = field.partition(b"\0")[0]
                 if has_prefix:
                     field = header[345:500].partition(b"\0")[0] + b"/" + field
-                name = field.decode(ENCODING, "surrogateescape")
+                name = field.decode(encoding, "surrogateescape")
             names.append(name)
             offsets.append(start)
             sizes.append(size)

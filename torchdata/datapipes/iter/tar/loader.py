@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from typing import Any, Literal
@@ -11,11 +12,18 @@ from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from torchdata.datapipes._base import Stage
 from torchdata.datapipes._io.pairs import type_names
-from torchdata.datapipes.iter.tar.reader import MODE_NAMES, ArchiveReader, Batch, ShardInfo
+from torchdata.datapipes._io.sources import read_ahead_bytes
+from torchdata.datapipes._traits import may_read_ahead
+from torchdata.datapipes.iter.tar.reader import MODE_NAMES, ArchiveReader, Batch, Shard, ShardInfo
 from torchdata.datapipes.iter.tar.samples import member_path, samples_of
 from torchdata.datapipes.iter.tar.shard import ReadHistory
 from torchdata.datapipes.iter.tar.streamed import SpillFile
 from torchdata.datapipes.utils.lengths import declared_length
+
+# The next shard is opened when this many bytes of the current one are left.
+_NEAR_END_BYTES = 32 << 20
+# But not before this many have been read, so that a pass that takes a few samples opens one shard.
+_SETTLED_BYTES = 2 << 20
 
 
 def _compression_in(mode: str) -> str | None:
@@ -24,6 +32,73 @@ def _compression_in(mode: str) -> str | None:
     if not match or match[1] not in (None, "*", "", *MODE_NAMES.values()):
         raise ValueError(f"mode must be 'r:*', 'r:', 'r:gz', 'r:bz2', 'r:xz' or 'r:zst', but it is {mode!r}")
     return None if match[1] in (None, "*") else match[1] or "tar"
+
+
+class _Shards:
+    """The shards of one pass. Near the end of each, the next is taken from `items` and starts to be fetched."""
+
+    def __init__(self, items: Iterable[Any], datapipe: Any) -> None:
+        self._items, self._datapipe = iter(items), datapipe
+        # What was taken early: a shard, or the error that came in its place.
+        self._next: Shard | Exception | None = None
+        self._may_look_ahead: bool | None = None
+
+    def _take(self) -> Shard:
+        item = next(self._items)
+        if not (isinstance(item, (tuple, list)) and len(item) == 2 and isinstance(item[0], (str, os.PathLike))):
+            raise TypeError(
+                f"load_from_tar takes (path, binary stream) tuples, but got {type_names(item)}. "
+                "Open files with open_files(mode='b')."
+            )
+        return Shard(os.fspath(item[0]), item[1])
+
+    def __iter__(self) -> "_Shards":
+        return self
+
+    def __next__(self) -> Shard:
+        taken, self._next = self._next, None
+        if not isinstance(taken, Exception):
+            return taken or self._take()
+        try:
+            raise taken
+        finally:
+            # Or the error and this frame would keep each other alive, with every open file in its traceback.
+            del taken
+
+    def _look_ahead(self) -> None:
+        if self._may_look_ahead is None:
+            self._may_look_ahead = read_ahead_bytes() > 0 and may_read_ahead(self._datapipe)
+        if self._may_look_ahead:
+            try:
+                self._next = shard = self._take()
+            except StopIteration:
+                self._items, self._may_look_ahead = iter(()), False
+            except Exception as error:
+                self._next = error
+            else:
+                shard.will_need()
+
+    def looking_ahead(self, shard: Shard, batches: Generator[Batch, None, None]) -> Generator[Batch, None, None]:
+        """`batches`, which are those of `shard`."""
+        with closing(batches):
+            for batch in batches:
+                if self._next is None and _is_near_end(shard):
+                    self._look_ahead()
+                yield batch
+
+    def close(self) -> None:
+        taken, self._next, self._may_look_ahead = self._next, None, False
+        if isinstance(taken, Shard):
+            taken.stop_reading_ahead()
+            if hasattr(taken.stream, "close"):
+                taken.stream.close()
+
+
+def _is_near_end(shard: Shard) -> bool:
+    # Moving on from a stream of unknown origin, such as a member of another archive, may cost or break it.
+    if shard.size is None or shard.position < min(shard.size // 2, _SETTLED_BYTES):
+        return False
+    return shard.size - shard.position <= _NEAR_END_BYTES or shard.size == sys.maxsize
 
 
 @functional_datapipe("load_from_tar")
@@ -80,14 +155,9 @@ class TarArchiveLoader(Stage[tuple[str, StreamWrapper]]):
         reader = ArchiveReader(
             self._learnt().index, SpillFile(), mode=_compression_in(self.mode), on_skip=on_skip, eager=bool(on_skip)
         )
-        for item in items:
-            if not (isinstance(item, (tuple, list)) and len(item) == 2 and isinstance(item[0], (str, os.PathLike))):
-                raise TypeError(
-                    f"load_from_tar takes (path, binary stream) tuples, but got {type_names(item)}. "
-                    "Open files with open_files(mode='b')."
-                )
-            shard = ShardInfo(os.fspath(item[0]))
-            yield shard, reader.batches(shard, item[1])
+        with closing(_Shards(items, self.datapipe)) as shards:
+            for shard in shards:
+                yield shard.info, shards.looking_ahead(shard, reader.batches(shard))
 
     def _members_by_shard(self, items: Iterable[Any]) -> Iterator[Iterator[tuple[str, StreamWrapper]]]:
         """One iterator of (path, member) pairs for each of `items`. Exhaust each before asking for the next."""
@@ -115,7 +185,7 @@ class TarArchiveLoader(Stage[tuple[str, StreamWrapper]]):
     def _samples_by_shard(self, items: Iterable[Any]) -> Iterator[Iterator[dict[str, Any]]]:
         """The same for the samples that `webdataset` would make of the members."""
         for shard, batches in self._shards(items):
-            yield samples_of(shard, batches, self._learnt().warned)
+            yield samples_of(shard, batches, self._learnt().checked)
 
     def process_items(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
         for members in self._members_by_shard(items):

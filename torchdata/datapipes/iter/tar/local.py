@@ -17,7 +17,9 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+from torchdata.datapipes._io.sources import read_ahead_bytes
 from torchdata.datapipes.iter.tar.headers import Listing, read_listing, read_whole, unreadable
+from torchdata.datapipes.iter.tar.read_ahead import bypasses_cache
 
 MAX_OPEN_SHARDS = 256
 
@@ -84,8 +86,11 @@ class _TarShard:
         _open_shards[weakref.ref(self, partial(_open_shards.pop, default=None))] = None
         return descriptor
 
+    def descriptor(self) -> _Descriptor:
+        return self._descriptor or self._open()
+
     def status(self) -> os.stat_result:
-        descriptor = self._descriptor or self._open()
+        descriptor = self.descriptor()
         return os.fstat(descriptor.number)
 
     def pread(self, size: int, offset: int) -> bytes:
@@ -107,7 +112,7 @@ class _TarShard:
     @contextmanager
     def unchecked(self) -> Iterator[Callable[[int, int], bytes]]:
         """A bare `pread` for many small reads, with one check for changes after them all."""
-        descriptor = self._descriptor or self._open()
+        descriptor = self.descriptor()
         yield partial(os.pread, descriptor.number)
         self.pread(0, 0)
 
@@ -121,6 +126,9 @@ def local_shard(path: str, file: object) -> _TarShard | None:
     status = os.fstat(raw.fileno())
     # Some virtual file systems report a size of 0 for everything.
     if not stat.S_ISREG(status.st_mode) or not status.st_size or file.tell():  # type: ignore[attr-defined]
+        return None
+    # Without a cache, each small read would be a request to the store. Such a file is better read as a stream.
+    if read_ahead_bytes() and bypasses_cache(raw.fileno()):
         return None
     shard = _TarShard(path, os.path.realpath(os.fsdecode(raw.name)), _stamp(status))
     try:

@@ -41,6 +41,15 @@ _REMEMBERED = 1 << 14
 _MOST_DOTTED_MEMBERS = 9
 # So were more members than this in any case.
 _MOST_MEMBERS = 1000
+_MOST_CHECKED_SHARDS = 1 << 16
+
+
+class Checked:
+    """The kinds of warning that a pipe has given, and a hash for each version of a shard that needs no more checks."""
+
+    def __init__(self) -> None:
+        self.warned: set[str] = set()
+        self.shards: set[int] = set()
 
 
 class SampleCheck:
@@ -95,14 +104,15 @@ class SampleCheck:
 
 
 def samples_of(
-    shard: ShardInfo, batches: Generator[Batch, None, None], warned: set[str]
+    shard: ShardInfo, batches: Generator[Batch, None, None], checked: Checked
 ) -> Generator[dict[str, Any], None, None]:
     """What `webdataset` makes of one archive's members, but quicker, since their names are already split."""
-    folder, check = shard.folder.replace("\\", "/"), SampleCheck(warned)
+    folder, check = shard.folder.replace("\\", "/"), SampleCheck(checked.warned)
     sample: dict[str, Any] = {}
-    sample_stem, look_at = None, check.look_at
+    sample_stem, is_new = None, True
     with closing(batches):
         for batch in batches:
+            is_new = shard.identity not in checked.shards
             for stem, extension, member in zip(*batch, strict=True):
                 if not extension:
                     continue
@@ -113,12 +123,16 @@ def samples_of(
                     check.repeated(folder + stem, extension)
                     yield sample
                 elif sample:
-                    look_at(sample)
+                    if is_new:
+                        check.look_at(sample)
                     yield sample
                 sample, sample_stem = {"__key__": folder + stem, extension: member}, stem
     if is_whole(sample, shard):
-        look_at(sample)
+        if is_new:
+            check.look_at(sample)
         yield sample
+    if shard.identity is not None and len(checked.shards) < _MOST_CHECKED_SHARDS:
+        checked.shards.add(shard.identity)
 
 
 @functional_datapipe("webdataset")

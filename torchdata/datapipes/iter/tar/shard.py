@@ -3,15 +3,14 @@
 import os
 from array import array
 from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
 from tarfile import BLOCKSIZE
 from typing import Any, NamedTuple
 
 from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes._io.sources import ByteSource
 from torchdata.datapipes.iter.tar.local import Index
-from torchdata.datapipes.iter.tar.reader import ArchiveReader, ShardInfo
-from torchdata.datapipes.iter.tar.samples import samples_of
+from torchdata.datapipes.iter.tar.reader import ArchiveReader, Shard
+from torchdata.datapipes.iter.tar.samples import Checked, samples_of
 from torchdata.datapipes.iter.tar.streamed import SpillFile
 
 # How far ahead of the reader a source is told what will be needed. Several shards may share the source's budget.
@@ -27,7 +26,7 @@ class ReadHistory:
 
     def __init__(self) -> None:
         self.index = Index()
-        self.warned: set[str] = set()
+        self.checked = Checked()
         self._spill = SpillFile()
 
     def reader(self, on_skip: Callable[[], None] | None) -> ArchiveReader:
@@ -98,8 +97,8 @@ def shard_samples(
     history = history or ReadHistory()
     if end is not None and end == (os.path.getsize(path) if source is None else source.size):
         end = None
-    shard = ShardInfo(path, start, end)
-    yield from samples_of(shard, history.reader(on_skip).batches(shard, _opened(path, source, end)), history.warned)
+    shard = Shard(path, _opened(path, source, end), start, end)
+    yield from samples_of(shard.info, history.reader(on_skip).batches(shard), history.checked)
 
 
 def scan_shard(
@@ -114,8 +113,11 @@ def scan_shard(
     A sample begins with the first header of its first file, or with those of the folders and links right before that.
     There are no offsets for a compressed shard, or for one whose global PAX header changes later members.
     """
-    history, shard = history or ReadHistory(), ShardInfo(path)
-    with closing(_opened(path, source, None)) as stream:
-        samples = samples_of(shard, history.reader(on_skip).offsets(shard, stream), history.warned)
+    history, shard = history or ReadHistory(), Shard(path, _opened(path, source, None))
+    try:
+        samples = samples_of(shard.info, history.reader(on_skip).offsets(shard), history.checked)
         offsets = array("q", (list(sample.values())[1] for sample in samples))
-    return ShardScan(len(offsets), offsets if shard.is_seekable else None)
+    finally:
+        shard.stop_reading_ahead()
+        shard.stream.close()
+    return ShardScan(len(offsets), offsets if shard.info.is_seekable else None)

@@ -81,19 +81,6 @@ class StreamedArchive:
         return self._buffer, self._position - len(self._buffer)
 
 
-class StreamedFile:
-    """All of a `StreamedArchive` as a file again, with the bytes that were last looked at."""
-
-    def __init__(self, archive: StreamedArchive) -> None:
-        self._archive = archive
-        self._position = 0
-
-    def read(self, size: int) -> bytes:
-        data = self._archive.pread(size, self._position)
-        self._position += len(data)
-        return data
-
-
 # A member up to this size is kept in memory, and a larger one in pages of this size on disk.
 PAGE_BYTES = 1 << 20
 
