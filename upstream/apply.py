@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import ast
 import base64
+import codecs
 import contextlib
 import copy
 import csv
@@ -28,6 +29,12 @@ from typing import NamedTuple
 HERE = Path(__file__).resolve().parent
 WALK = HERE.parent / "torchdata" / "datapipes" / "utils" / "traverse.py"
 LOCAL_VERSION = "resetfix"
+# The SHA-256 of each file that an earlier release of this script added. These may be replaced or removed.
+EARLIER_FILES = {
+    "e34d7ec2faf7aa2ed0eec5b1d9c620ac123122a333c0a13d85dc5d8d648b1722",
+    "78acc4902e6cce6d0216e27611ba8de1194adf83bcb7aadb338022f325a63e54",
+    "1bb445bf35509c12150a9075d605ec927f9f05cf1d491d3faaf4b6c594c40eca",
+}
 
 FROM_TORCH = "torch.utils.data.graph"
 FROM_WALK = "torchdata._traverse"
@@ -97,6 +104,7 @@ class Patch(NamedTuple):
     version_pattern: str
     edit: Callable[[str, bool], str]
     edited: tuple[str, ...]
+    neighbour: str  # The added files get its licence header.
     walk: str
     test: str
 
@@ -111,6 +119,7 @@ PATCHES = {
             "torchdata/datapipes/iter/util/cacheholder.py",
             "torchdata/datapipes/utils/_visualization.py",
         ),
+        neighbour="torchdata/__init__.py",
         walk="torchdata/_traverse.py",
         test="test_dataloader2_reset.py",
     ),
@@ -119,6 +128,7 @@ PATCHES = {
         version_pattern=r"2\.",
         edit=call_the_walk,
         edited=("torch/utils/data/graph.py",),
+        neighbour="torch/utils/data/graph.py",
         walk="torch/utils/data/_traverse.py",
         test="test_datapipe_traverse.py",
     ),
@@ -149,13 +159,20 @@ def plan(read: Callable[[str], bytes | None], package: str, *, with_test: bool, 
     sources = {patch.walk: WALK}
     if with_test:
         sources[f"test/{patch.test}"] = HERE / "regression" / patch.test
-    additions = []
+    header, additions = licence_header(read(patch.neighbour) or b""), []
     for name, source in sources.items():
-        old, ours = read(name), with_lf(source.read_bytes())
-        if old is not None and with_lf(old) != ours:
+        old, ours = read(name), header + with_lf(source.read_bytes())
+        is_current = old is not None and with_lf(old) == ours
+        if not (old is None or is_current or hashlib.sha256(with_lf(old)).hexdigest() in EARLIER_FILES):
             raise Refusal(f"{name} differs from {source}; move it away and run this again")
-        additions.append(Change(name, old, None if revert else old or ours.replace(b"\n", newline)))
+        additions.append(Change(name, old, None if revert else old if is_current else ours.replace(b"\n", newline)))
     return [change for change in (edits + additions if revert else additions + edits) if change.old != change.new]
+
+
+def licence_header(data: bytes) -> bytes:
+    """The comment that opens a file and a blank line, if that comment is about copyright or a licence."""
+    comment = re.match(rb"(?:#.*\n)+", with_lf(data).lstrip(codecs.BOM_UTF8))
+    return comment[0] + b"\n" if comment and re.search(rb"(?i)copyright|licen[cs]e", comment[0]) else b""
 
 
 def newline_of(data: bytes) -> bytes:

@@ -6,6 +6,7 @@ import hashlib
 import importlib.metadata
 import importlib.util
 import os
+import re
 import shutil
 import zipfile
 from pathlib import Path
@@ -22,6 +23,7 @@ CACHE = "torchdata/datapipes/iter/util/cacheholder.py"
 DRAWING = "torchdata/datapipes/utils/_visualization.py"
 TORCH_GRAPH = "torch/utils/data/graph.py"
 EDITED = {"torchdata": {GRAPH, CACHE, DRAWING}, "torch": {TORCH_GRAPH}}
+NEIGHBOUR = {"torchdata": "torchdata/__init__.py", "torch": TORCH_GRAPH}
 ADDED_WALK = {"torchdata": "torchdata/_traverse.py", "torch": "torch/utils/data/_traverse.py"}
 ADDED_TEST = {"torchdata": "test/test_dataloader2_reset.py", "torch": "test/test_datapipe_traverse.py"}
 
@@ -110,7 +112,7 @@ class TestFolder:
         apply(folder)
         patched = snapshot(folder)
         assert changed(original, patched) == {*EDITED[package], ADDED_WALK[package]}
-        assert patched[ADDED_WALK[package]].splitlines() == WALK.read_bytes().splitlines()
+        assert patched[ADDED_WALK[package]].replace(b"\r\n", b"\n").endswith(WALK.read_bytes())
         if save(b"\n" * 9) == b"\r\n" * 9:
             assert all(
                 patched[name].count(b"\n") == patched[name].count(b"\r\n") for name in changed(original, patched)
@@ -121,6 +123,40 @@ class TestFolder:
         assert snapshot(folder) == original
         assert "not patched" in apply(folder, "--revert").stderr
         assert snapshot(folder) == original
+
+    @both_packages
+    @pytest.mark.parametrize(
+        ("opening", "header"),
+        [
+            (b"# Copyright Someone.\n#\n# Any terms.\n\n# A remark.\n", b"# Copyright Someone.\n#\n# Any terms.\n\n"),
+            (b"\xef\xbb\xbf# Licensed to all.\r\nimport os\r\n", b"# Licensed to all.\n\n"),
+            (b"# mypy: allow-untyped-defs\nimport os\n", b""),
+            (b"import os\n", b""),
+        ],
+        ids=["licence", "BOM and CRLF", "other comment", "no comment"],
+    )
+    def test_added_files_get_the_trees_licence_header(self, tree, package, opening, header):
+        folder = tree(package)
+        (folder / "test").mkdir()
+        edit(folder / NEIGHBOUR[package], lambda data: opening + data)
+        apply(folder)
+        test = ROOT / "upstream/regression" / Path(ADDED_TEST[package]).name
+        assert (folder / ADDED_WALK[package]).read_bytes() == header + WALK.read_bytes()
+        assert (folder / ADDED_TEST[package]).read_bytes() == header + test.read_bytes()
+
+    @pytest.mark.parametrize("flags", [[], ["--revert"]], ids=str)
+    def test_the_patch_of_an_earlier_release_is_replaced_or_undone(self, tree, flags):
+        show = ["git", "show", "ca96c3e:torchdata/datapipes/utils/traverse.py"]
+        earlier = run(show, cwd=ROOT, check=False, text=False)
+        if earlier.returncode:
+            pytest.skip("this checkout lacks the history")
+        folder = tree("torchdata")
+        original = snapshot(folder)
+        apply(folder)
+        patched = snapshot(folder)
+        (folder / ADDED_WALK["torchdata"]).write_bytes(earlier.stdout)
+        apply(folder, *flags)
+        assert snapshot(folder) == (original if flags else patched)
 
     def test_no_import_of_the_pickling_walk_is_left(self, tree):
         folder = tree("torchdata")
@@ -336,3 +372,8 @@ def test_added_files_pass_upstreams_linters(linter):
     pytest.importorskip(linter[0])
     result = python("-m", *linter, WALK, *(ROOT / "upstream/regression").glob("*.py"), check=False)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_added_files_hold_no_codes_of_our_linters():
+    for path in WALK, *(ROOT / "upstream/regression").glob("*.py"):
+        assert not re.search(r"noqa|ruff|type: ignore", path.read_text()), path

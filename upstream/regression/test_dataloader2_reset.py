@@ -11,10 +11,14 @@ import tarfile
 import tempfile
 import threading
 import unittest
+from unittest import mock
+
+from torch.utils.data.graph import traverse_dps as pickling_walk
 
 from torchdata.dataloader2 import DataLoader2, MultiProcessingReadingService
-from torchdata.dataloader2.graph import list_dps, traverse_dps
-from torchdata.datapipes.iter import FileLister
+from torchdata.dataloader2.graph import list_dps, set_graph_random_seed, traverse_dps
+from torchdata.dataloader2.random import SeedGenerator
+from torchdata.datapipes.iter import FileLister, IterableWrapper, IterDataPipe
 
 WORKERS, EPOCHS, HEAD = 4, 3, 5
 TIMEOUT_SECONDS = 180
@@ -102,11 +106,69 @@ class TestResetWithOpenFiles(unittest.TestCase):
     def test_epochs_with_spawn(self):
         self.check_epochs("spawn")
 
-    def test_graph_is_the_same_after_an_epoch(self):
+    def test_graph_after_an_epoch(self):
         pipe = reported_pipeline(self.folder)
-        before = list_dps(traverse_dps(pipe))
         self.assertEqual(len(list(pipe)), HEAD)
-        self.assertEqual(list_dps(traverse_dps(pipe)), before)
+        names = [type(stage).__name__.replace("IterDataPipe", "") for stage in list_dps(traverse_dps(pipe))]
+        expected = "Mapper Header Shuffler WebDataset TarArchiveLoader FileOpener FileLister IterableWrapper"
+        self.assertEqual(names, expected.split())
+
+    def test_same_seed_gives_the_same_order(self):
+        pipe = reported_pipeline(self.folder)
+        first, again, other = (list(set_graph_random_seed(pipe, SeedGenerator(seed))) for seed in (1, 1, 2))
+        self.assertEqual(first, again)
+        self.assertNotEqual(first, other)
+
+
+class Holds(IterDataPipe):
+    def __init__(self, *values):
+        vars(self).update((f"value{index}", value) for index, value in enumerate(values))
+
+
+class DropsItsConnection(Holds):
+    def __getstate__(self):
+        return {**super().__getstate__(), "connection": None}
+
+
+class CopiesItsDict(Holds):
+    def __getstate__(self):
+        return dict(vars(self))
+
+
+class Module:
+    def __init__(self, pipe):
+        self.pipe = pipe
+
+    def transform(self, item):
+        return item
+
+
+class HidesItsPipe(Module):
+    def __getstate__(self):
+        return {}
+
+
+def shape(graph):
+    """The graph as nested lists, which compare in order and by identity."""
+    return [(key, shape(inputs)) for key, (_, inputs) in graph.items()]
+
+
+class TestWalk(unittest.TestCase):
+    def test_equals_the_pickling_walk(self):
+        a, b = IterableWrapper(range(4)).shuffle().fork(2)
+        for stage in Holds, DropsItsConnection, CopiesItsDict:
+            for holder in b, {b: 0.5}, Module(b), Module(b).transform, [Module(b)], [HidesItsPipe(b)]:
+                with self.subTest(stage=stage.__name__, holder=holder):
+                    pipe = stage(holder, a)
+                    self.assertEqual(shape(traverse_dps(pipe)), shape(pickling_walk(pipe)))
+
+    def test_to_map_datapipe_is_not_serialized(self):
+        source = IterableWrapper(range(4))
+        pipe = source.to_map_datapipe(key_value_fn=decode)
+        with mock.patch("torchdata.datapipes.iter.util.converter.dill", create=True) as dill:
+            dill.dumps.return_value = b""
+            self.assertEqual(list_dps(traverse_dps(pipe)), [pipe, source])
+        dill.dumps.assert_not_called()
 
 
 if __name__ == "__main__":

@@ -97,7 +97,7 @@ class _Scan:
         endless: set[type] = set()  # Types whose pickled state makes new objects for ever.
         while stack:
             value = next(stack[-1], None)
-            cls = type(value)
+            cls: type = type(value)
             if value is None:
                 stack.pop()
             elif _kind(cls) == "pipe":
@@ -172,8 +172,8 @@ class _Scan:
             end = start + _MAX_CHUNK
             if len(values) < _MIN_CHUNK or self.search(values[start:end]):
                 for value in values[start:end]:
-                    kind = _kind(type(value))
-                    if kind == "pipe" or (kind not in ("leaf", "function") and self.search([value])):
+                    cls: type = type(value)
+                    if _kind(cls) == "pipe" or (_kind(cls) not in ("leaf", "function") and self.search([value])):
                         yield value
 
     def search(self, level: list[Any]) -> bool:
