@@ -4,6 +4,7 @@ import io
 import os
 import pickle
 import tarfile
+from unittest import mock
 
 import pytest
 
@@ -130,6 +131,22 @@ def test_damage_after_the_first_compressed_part(tmp_path, compression, split, wa
         count, kind, _ = outcome(tmp_path, first + rest, way)
         assert kind == "ReadError"
         assert count >= min(split, END) // STRIDE
+
+
+def test_members_that_arrived_before_a_remote_file_failed_are_not_lost():
+    class Dropped(Download):
+        def readinto(self, buffer):
+            if count := super().readinto(buffer):
+                return count
+            raise ConnectionResetError("peer went away")
+
+    class Remote(io.BufferedReader):
+        pass
+
+    stream = Remote(Dropped(SOUND[: FOURTH + 100]))
+    stream.byte_source = mock.Mock(size=len(SOUND))
+    log = events(IterableWrapper([("s.tar", stream)], deepcopy=False).load_from_tar(), len)
+    assert [kind for kind, _ in log] == ["item"] * 3 + ["ReadError"]
 
 
 def test_a_stream_that_fails_once_never_passes_for_ended():

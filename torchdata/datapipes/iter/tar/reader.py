@@ -46,7 +46,6 @@ from torchdata.datapipes.iter.tar.streamed import (
 MODE_NAMES = {None: "tar", "gzip": "gz", "bz2": "bz2", "xz": "xz", "zstd": "zst"}
 # So that `buffered_listing` finds many members. Damage in these bytes is still reported only once it is reached.
 _BUFFER_BYTES = 1 << 18
-_REMOTE_BUFFER_BYTES = 1 << 20
 
 
 class ShardInfo:
@@ -171,15 +170,16 @@ class Shard:
         if self._start:
             file.seek(self._start)
         archive = partial(StreamedArchive, self._path, position=self._start, stop=self._stop)
+        # `read1` gives what is at hand, where a large `read` would wait for more, and lose it all if the stream fails.
+        # But one from a base class would bypass what a subclass does in `read`.
+        owner = next((cls for cls in type(file).__mro__ if "read" in vars(cls)), object)
+        has_read1 = "read1" in vars(owner) and "read" not in getattr(file, "__dict__", ())
+        read = file.read1 if has_read1 else file.read
         if source := source_of(file):
             self.size = sys.maxsize if source.size is None else source.size
-            return archive(file.read, ahead=_REMOTE_BUFFER_BYTES)
-        # Any other stream may be live, or lose what it has read when it fails, so it gives more only if that is at
-        # hand. A `read1` from a base class would bypass what a subclass does in `read`.
-        owner = next((cls for cls in type(file).__mro__ if "read" in vars(cls)), object)
-        if "read1" in vars(owner) and "read" not in getattr(file, "__dict__", ()):
-            return archive(file.read1, ahead=_BUFFER_BYTES)
-        return archive(file.read)
+            # Full buffers, so that `position` does not depend on how the bytes happen to arrive.
+            return archive(read, ahead=_BUFFER_BYTES, fills=True)
+        return archive(read, ahead=_BUFFER_BYTES if has_read1 else 0)
 
     def _unpacked(
         self, archive: _TarShard | StreamedArchive, file: Any, mode: str | None
