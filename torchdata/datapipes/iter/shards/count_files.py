@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from torchdata.datapipes._io.redaction import public_name
-from torchdata.datapipes.iter.shards.index import MAX_SAMPLES, split_location
+from torchdata.datapipes.iter.shards.index import MAX_SAMPLES, MAX_SHARD_BYTES, is_whole_number, split_location
 
 MAX_COUNTS_BYTES = 128 << 20
 # Of the summary that `python -m torchdata.datapipes index` writes for a folder. This is a stored format:
@@ -35,8 +35,11 @@ def _number(value: Any, what: str, limit: int = MAX_SAMPLES) -> int:
 def _count(name: Any, samples: Any, size: Any = None) -> tuple[str, Count]:
     if not isinstance(name, str):
         raise ValueError(f"the name of a shard must be a string, but one is {name!r:.60}")
+    # The usual case comes first, since a data set may have a million shards.
+    if is_whole_number(samples, MAX_SAMPLES) and (size is None or is_whole_number(size, MAX_SHARD_BYTES)):
+        return name, Count(samples, size)
     shard = f"{public_name(name):.200}"
-    size = None if size is None else _number(size, f"the size of {shard}", 1 << 62)
+    size = None if size is None else _number(size, f"the size of {shard}", MAX_SHARD_BYTES)
     return name, Count(_number(samples, f"the count of {shard}"), size)
 
 
@@ -95,6 +98,7 @@ class Counts:
 
     def __init__(self, entries: dict[str, Count]) -> None:
         self.entries = entries
+        self._has_folders = any("/" in name for name in entries)
         self._by_file_name: dict[str, Count | None] | None = None
 
     @property
@@ -125,7 +129,7 @@ class Counts:
             return found
         folder, name, _ = split_location(shard)
         # The longest end of the path first, so that `train/0.tar` and `val/0.tar` can differ.
-        path, cut = folder + name, 0
+        path, cut = folder + name if self._has_folders else name, 0
         while not (found := self.entries.get(path[cut:])) and (cut := path.find("/", cut) + 1):
             pass
         return found or self._of_file_name(name) or self._of_file_name(unquote(name))

@@ -25,18 +25,17 @@ INDEX_FOLDER = ".torchdata-index"
 # Enough for some ten million samples in one shard.
 MAX_INDEX_BYTES = 64 << 20
 MAX_SAMPLES = 1 << 42
-_MAX_SHARD_BYTES = 1 << 62
+MAX_SHARD_BYTES = 1 << 62
+# In one of fsspec's chains, such as `zip://0.tar::s3://bucket/all.zip`, the archive that holds the shard comes last.
+_BEFORE_QUERY = re.compile(r"(?is)https?://[^?#]*|(?:zip|tar)://.*?(?=::)")
 
 
 def split_location(shard: str) -> tuple[str, str, str]:
     """A shard's folder with its last slash, its file name, and what follows that, such as a URL's query."""
     query = ""
-    if shard.startswith(("zip://", "tar://")) and (link := shard.find("::")) > 0:
-        # In one of fsspec's chains, the archive that holds the shard comes last.
-        shard, query = shard[:link], shard[link:]
-    elif shard[:8].lower().startswith(("http://", "https://")) and (found := re.search("[?#]", shard)):
-        shard, query = shard[: found.start()], shard[found.start() :]
-    cut = max(shard.rfind("/"), shard.rfind(os.sep)) + 1
+    if ("?" in shard or "#" in shard or "::" in shard) and (found := _BEFORE_QUERY.match(shard)):
+        shard, query = found[0], shard[found.end() :]
+    cut = (shard if os.sep == "/" else shard.replace(os.sep, "/")).rfind("/") + 1
     return shard[:cut], shard[cut:], query
 
 
@@ -73,7 +72,7 @@ class ShardIndex:
     def __post_init__(self) -> None:
         if not is_whole_number(self.samples, MAX_SAMPLES):
             raise ValueError("its number of samples is not a whole number")
-        if not (self.size is None or is_whole_number(self.size, _MAX_SHARD_BYTES)):
+        if not (self.size is None or is_whole_number(self.size, MAX_SHARD_BYTES)):
             raise ValueError("its size is not a whole number")
         if not (self.version is None or isinstance(self.version, str)):
             raise ValueError("its version is not a string")
@@ -81,7 +80,7 @@ class ShardIndex:
             return
         if len(self.offsets) != self.samples:
             raise ValueError(f"it has {len(self.offsets)} offsets for {self.samples} samples")
-        bounds = [-1, *self.offsets, _MAX_SHARD_BYTES if self.size is None else self.size]
+        bounds = [-1, *self.offsets, MAX_SHARD_BYTES if self.size is None else self.size]
         if any(a >= b for a, b in pairwise(bounds)) or any(offset % BLOCKSIZE for offset in self.offsets):
             raise ValueError(f"its offsets are not rising multiples of {BLOCKSIZE} within the shard")
 
@@ -109,7 +108,7 @@ class ShardIndex:
             raise ValueError(f"its format is not {FORMAT_VERSION}, so it needs a newer torchdata-datapipes")
         blocks, offsets = fields.get("blocks"), None
         if blocks is not None:
-            if not (isinstance(blocks, list) and all(is_whole_number(n, _MAX_SHARD_BYTES) for n in blocks)):
+            if not (isinstance(blocks, list) and all(is_whole_number(n, MAX_SHARD_BYTES) for n in blocks)):
                 raise ValueError("its offsets are not whole numbers")
             offsets = [block * BLOCKSIZE for block in accumulate(blocks)]
         samples: Any = fields.get("samples")

@@ -79,7 +79,8 @@ def find_shards(patterns: list[str], options: Mapping[str, Any]) -> list[str]:
 
 
 def _shards_at(name: str, options: Mapping[str, Any]) -> list[str]:
-    name = os.path.expanduser(name.removeprefix("file://"))
+    if name.startswith(("~", "file://")):
+        name = os.path.expanduser(name.removeprefix("file://"))
     if is_http(name):
         if not (file_name := split_location(name)[1]) or "*" in file_name:
             raise ValueError(
