@@ -59,7 +59,7 @@ def exit_when_a_worker_dies(workers, finished):
 
 def run_epochs(folder, start_method):
     service = MultiProcessingReadingService(WORKERS, multiprocessing_context=start_method)
-    loader = DataLoader2(reported_pipeline(folder), reading_service=service)
+    loader: DataLoader2 = DataLoader2(reported_pipeline(folder), reading_service=service)
     epochs = [list(loader)]
     finished = threading.Event()
     arguments = (multiprocessing.active_children(), finished)
@@ -84,7 +84,7 @@ class TestResetWithOpenFiles(unittest.TestCase):
         with tempfile.TemporaryFile("w+", errors="replace") as log:
             process = subprocess.Popen(command, stdout=log, stderr=log, env=environment, start_new_session=True)
             try:
-                status = process.wait(TIMEOUT_SECONDS)
+                status = f"exit status {process.wait(TIMEOUT_SECONDS)}"
             except subprocess.TimeoutExpired:
                 status = "timed out"
             finally:
@@ -96,7 +96,7 @@ class TestResetWithOpenFiles(unittest.TestCase):
                     process.wait()
             log.seek(0)
             output = log.read()
-        self.assertEqual(status, 0, output)
+        self.assertEqual(status, "exit status 0", output)
         self.assertIn(f"intact samples: {[WORKERS * HEAD] * EPOCHS}", output)
 
     @unittest.skipUnless(sys.platform == "linux", "forking is safe only on Linux")
@@ -121,8 +121,8 @@ class TestResetWithOpenFiles(unittest.TestCase):
 
 
 class Holds(IterDataPipe):
-    def __init__(self, *values):
-        vars(self).update((f"value{index}", value) for index, value in enumerate(values))
+    def __init__(self, first, second):
+        self.first, self.second = first, second
 
 
 class DropsItsConnection(Holds):

@@ -61,8 +61,8 @@ class TestUnpicklableItemsInABuffer(unittest.TestCase):
 
 
 class Holds(IterDataPipe):
-    def __init__(self, *values):
-        vars(self).update((f"value{index}", value) for index, value in enumerate(values))
+    def __init__(self, first, second):
+        self.first, self.second = first, second
 
 
 class DropsItsConnection(Holds):

@@ -47,6 +47,7 @@ _MIN_CHUNK, _MAX_CHUNK = 64, 1024  # How many values of a list are searched toge
 # A bulk search has limits, because it also reads data that an object leaves out of its pickled state.
 _SEARCH_DEPTH, _SEARCH_SIZE, _SEARCH_SIZE_PER_VALUE = 16, 4096, 512
 _MAX_NESTING = 10_000  # Far deeper than pickle can go.
+_cache_by_type: Any = functools.lru_cache(maxsize=1024)
 
 
 def traverse_dps(datapipe: DataPipe) -> DataPipeGraph:
@@ -97,7 +98,7 @@ class _Scan:
         endless: set[type] = set()  # Types whose pickled state makes new objects for ever.
         while stack:
             value = next(stack[-1], None)
-            cls: type = type(value)
+            cls = type(value)
             if value is None:
                 stack.pop()
             elif _kind(cls) == "pipe":
@@ -172,8 +173,8 @@ class _Scan:
             end = start + _MAX_CHUNK
             if len(values) < _MIN_CHUNK or self.search(values[start:end]):
                 for value in values[start:end]:
-                    cls: type = type(value)
-                    if _kind(cls) == "pipe" or (_kind(cls) not in ("leaf", "function") and self.search([value])):
+                    kind = _kind(type(value))
+                    if kind == "pipe" or (kind not in ("leaf", "function") and self.search([value])):
                         yield value
 
     def search(self, level: list[Any]) -> bool:
@@ -203,7 +204,7 @@ class _Scan:
         return True
 
 
-@functools.lru_cache(maxsize=1024)
+@_cache_by_type
 def _kind(cls: type) -> Any:
     """How to search an instance of `cls`: as one of `_CONTAINERS`, or in the way that a string names."""
     # By the MRO, because the subclass check of a pipe's abstract base asks every pipe class in the process.
@@ -224,12 +225,14 @@ def _kind(cls: type) -> Any:
 
 def _by_kind(objects: list[Any]) -> dict[Any, list[Any]]:
     """The objects that are not leaves, grouped without running Python code for each."""
-    kinds = {cls: _kind(cls) for cls in set(map(type, objects))}
+    classes = list(map(type, objects))
+    is_uniform = classes[:1] * len(classes) == classes  # Quicker than making a set, and usual in a table.
+    kinds = {cls: _kind(cls) for cls in set(classes[:1] if is_uniform else classes)}
     groups = {}
     for kind in set(kinds.values()) - {"leaf"}:
-        classes = {cls for cls in kinds if kinds[cls] == kind}
-        chosen = map(classes.__contains__, map(type, objects))
-        groups[kind] = objects if len(classes) == len(kinds) else list(itertools.compress(objects, chosen))
+        wanted = {cls for cls in kinds if kinds[cls] == kind}
+        chosen = map(wanted.__contains__, classes)
+        groups[kind] = objects if len(wanted) == len(kinds) else list(itertools.compress(objects, chosen))
     return groups
 
 
