@@ -63,7 +63,9 @@ DAMAGE = {
     "negative size": (before_fourth(header(tarfile.REGTYPE, -512)), 3, FOURTH, "negative size"),
     "negative pax size": (before_fourth(pax(b"14 size=-2048\n")), 3, FOURTH, "bad header"),
     "pax size in words": (before_fourth(pax(b"12 size=six\n")), 3, FOURTH, "no whole number"),
-    "absurd size": (before_fourth(header(tarfile.REGTYPE, 2**70)), 3, FOURTH + 512, "inside the member 'x'"),
+    "absurd size": (before_fourth(header(tarfile.REGTYPE, 2**70)), 3, FOURTH, "impossible size"),
+    "absurd size of another type": (before_fourth(header(b"Z", 2**70)), 3, FOURTH, "impossible size"),
+    "huge size": (before_fourth(header(tarfile.REGTYPE, 2**50)), 3, FOURTH + 512, "inside the member 'x'"),
     "absurd pax": (before_fourth(header(tarfile.XHDTYPE, 2**40)), 3, FOURTH, "limit of 1048576 bytes"),
     "absurd name": (before_fourth(header(tarfile.GNUTYPE_LONGNAME, 2**40)), 3, FOURTH, "limit of 1048576 bytes"),
     "long name": (SOUND[:FOURTH] + tar_bytes([("n" * 16_385, b"")]), 3, FOURTH, "limit of 16384 characters"),
@@ -73,6 +75,7 @@ DAMAGE = {
     "pax overlap": (before_fourth(pax(b"2 " * 400_000 + b"=\n")), 3, FOURTH, "malformed PAX"),
     "pax digits": (before_fourth(pax(b"900010 a=" + b"1" * 900_000 + b"\n")), 3, FOURTH, "1024 digits"),
     "pax NUL": (before_fourth(pax(b"12 path=a\0b\n")), 3, FOURTH, "NUL"),
+    "sparse size": (before_fourth(pax(b"40 GNU.sparse.size=99999999999999999999\n")), 3, FOURTH, "limit of 1 TiB"),
     "sparse map": (before_fourth(pax(b"26 GNU.sparse.map=0,90000\n")), 3, FOURTH, "sparse"),
 }
 
@@ -147,6 +150,13 @@ def test_members_that_arrived_before_a_remote_file_failed_are_not_lost():
     stream.byte_source = mock.Mock(size=len(SOUND))
     log = events(IterableWrapper([("s.tar", stream)], deepcopy=False).load_from_tar(), len)
     assert [kind for kind, _ in log] == ["item"] * 3 + ["ReadError"]
+
+
+def test_a_lack_of_memory_is_not_taken_for_damage():
+    # As when an lzma header asks for a dictionary of gigabytes.
+    stream = mock.Mock(closed=False, read=mock.Mock(side_effect=[b"", SOUND[:512], MemoryError]))
+    with pytest.raises(MemoryError, match=r"s\.tar at offset 512"):
+        list(IterableWrapper([]).load_from_tar(on_error="warn").process_items([("s.tar", stream)]))
 
 
 def test_a_stream_that_fails_once_never_passes_for_ended():

@@ -17,6 +17,7 @@ MAX_HEADER_BYTES = 1 << 20
 MAX_HEADERS = 32
 MAX_NAME_CHARACTERS = 16_384
 MAX_DIGITS = 1024
+MAX_SPARSE_BYTES = 1 << 40
 # A listing of several members spans no more than this, so that read-ahead can stay in front of it.
 LISTING_BYTES = 8 << 20
 
@@ -186,10 +187,15 @@ def _apply_size_record(info: tarfile.TarInfo, reader: _Reader) -> None:
 def _check_member(info: tarfile.TarInfo, end: int) -> None:
     if info.size < 0:
         raise ValueError("negative size")
+    # Offsets must fit in 64 bits, with room to read on from them.
+    if end > 1 << 62:
+        raise ValueError("impossible size")
     if max(len(info.name), len(info.linkname)) > MAX_NAME_CHARACTERS:
         raise ValueError(f"a name is over the limit of {MAX_NAME_CHARACTERS} characters")
     if "\0" in info.name:
         raise ValueError("a name holds a NUL character")
+    if info.sparse is not None and info.size > MAX_SPARSE_BYTES:
+        raise ValueError("a sparse file is over the limit of 1 TiB")
     reached = stored = 0
     for start, length in extents_of(info) or ():
         stored += length

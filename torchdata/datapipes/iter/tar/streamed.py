@@ -70,6 +70,11 @@ class StreamedArchive:
             return self._buffer[start : start + size]
         if self._failure is None:
             return b""
+        if isinstance(self._failure, MemoryError):
+            raise MemoryError(
+                f"Out of memory in the tar archive {self.path} at offset {self._position}. If it is compressed, its "
+                "header may ask for too large a window."
+            ) from self._failure
         reason = Redaction().scrub(str(self._failure)).rstrip(".")
         if isinstance(self._failure, tarfile.ReadError) and self.path in reason:
             raise tarfile.ReadError(f"{reason}.") from self._failure
