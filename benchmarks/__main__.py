@@ -78,11 +78,12 @@ def main() -> int:
         if options.scale > 1:
             columns[larger] = replace(columns[OURS], scale=options.scale)
         try:
-            results = runner.run(rows, columns, options.repeats, options.old)
+            results, left_out = runner.run(rows, columns, options.repeats, options.old)
         except runner.Failed as error:
             sys.exit(str(error))
 
-    misses = [] if options.quick else [miss for row in rows if (miss := row.miss(results[row]))]
+    misses = [] if options.quick else [miss for row, figures in results.items() if (miss := row.miss(figures))]
+    notes += left_out
     notes += ["This was a quick run, whose figures mean little."] if options.quick else []
     notes += [f"Missed: {miss}" for miss in misses]
     table = tables.growth(results, larger) if options.scale > 1 else tables.comparison(results)
@@ -90,7 +91,7 @@ def main() -> int:
     print(report)
     if options.write:
         options.page.write_text(tables.with_section(options.page.read_text("utf-8"), options.section, report), "utf-8")
-        if options.scale == 1:
+        if options.scale == 1 and results:
             from benchmarks.chart import draw  # matplotlib is slow to import.
 
             draw(results, options.write / "benchmarks.svg")

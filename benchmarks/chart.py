@@ -12,7 +12,20 @@ from benchmarks.rows import Row
 from benchmarks.runner import Results
 from benchmarks.tables import rounded
 
-_CHARTED = ("tar", "tar-first", "large", "gzip", "jpeg", "reset", "items", "tensors", "memory-large")
+_CHARTED = (
+    "tar",
+    "tar-first",
+    "large",
+    "gzip",
+    "jpeg",
+    "cold-large",
+    "mount-large",
+    "http-large",
+    "reset",
+    "items",
+    "tensors",
+    "memory-large",
+)
 _COLUMNS, _MOST_BARS = 3, 4
 _ACCENT, _MUTED, _INK, _FAINT_INK = "#d9480f", "#adb5bd", "#212529", "#6c757d"
 # With a fixed salt, equal figures give an equal file.

@@ -20,6 +20,9 @@ class Job:
     folder: Path
     scale: int = 1
     quick: bool = False
+    # Where the shards are read from, if not from the page cache, and the folder or URL that stands for `folder` there.
+    place: str | None = None
+    root: str | None = None
 
     def size(self, usual: int) -> int:
         """A size that stays when the data grows, such as a buffer's."""

@@ -9,6 +9,7 @@ import io
 import itertools
 import json
 import random
+import urllib.request
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +20,7 @@ from PIL import Image, JpegImagePlugin  # noqa: F401
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from benchmarks.job import BATCH, NODES, OLD, OURS, SPDL, TORCH, WEBDATASET, WORKERS, Job
+from benchmarks.places import HTTP
 from benchmarks.shards import Corpus
 
 # A sample's number, and its length in bytes or a crop of its pixels.
@@ -84,7 +86,8 @@ def dataloader2(pipe: Any) -> Any:
 def shard_pipe(job: Job, recipe: Recipe, decode: Callable[[Any], Decoded]) -> Any:
     from torchdata.datapipes.iter import IterableWrapper
 
-    pipe = IterableWrapper(recipe.corpus.paths(job)).sharding_filter().open_files("b").load_from_tar()
+    pipe = IterableWrapper(recipe.corpus.paths(job)).sharding_filter()
+    pipe = (pipe.read_from_http() if job.place == HTTP else pipe.open_files("b")).load_from_tar()
     if job.contender == OLD and recipe.corpus.is_gzipped:
         # It would unpack the shard from its start for each member that is read after the next one has been listed.
         pipe = pipe.map(_in_memory, input_col=1)
@@ -117,11 +120,17 @@ def _webdataset_samples(paths: list[str]) -> Iterator[Any]:
     return iter(webdataset.DataPipeline(webdataset.SimpleShardList(paths), webdataset.tarfile_to_samples()))
 
 
+def _opened(path: str) -> Any:
+    if path.startswith("http://"):
+        return io.BufferedReader(urllib.request.urlopen(path), 1 << 20)
+    return gzip.open(path) if path.endswith(".gz") else open(path, "rb")
+
+
 def _spdl_samples(paths: list[str]) -> Iterator[dict[str, Any]]:
     from spdl.io import iter_tarfile
 
     for path in paths:
-        with gzip.open(path) if path.endswith(".gz") else open(path, "rb") as file:
+        with _opened(path) as file:
             key = None
             sample: dict[str, Any] = {}
             for name, data in iter_tarfile(file):

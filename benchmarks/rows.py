@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from benchmarks import shards
 from benchmarks.job import NODES, OLD, OURS, SPDL, TORCH, WEBDATASET
+from benchmarks.places import COLD, HTTP, MOUNT
 from benchmarks.shards import Corpus
 
 
@@ -16,6 +17,7 @@ class Workload:
     peers: tuple[str, ...] = ()
     corpus: Corpus | None = None
     arguments: tuple[object, ...] = ()
+    place: str | None = None
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Row:
 _READERS = (OLD, WEBDATASET, SPDL)
 _tar = Workload("speed:shard_epochs", _READERS, shards.SMALL)
 _large = Workload("speed:shard_epochs", _READERS, shards.LARGE)
+_long_names = Workload("speed:shard_epochs", _READERS, shards.LONG_NAMES)
 _gzip = Workload("speed:shard_epochs", _READERS, shards.GZIPPED)
 # For longer, since the contenders are close.
 _jpeg = Workload("speed:shard_epochs", _READERS, shards.FEW_PHOTOS, (2.0,))
@@ -65,12 +68,30 @@ _memory = Workload("memory:peak", _READERS, shards.SMALL)
 _memory_large = Workload("memory:peak", _READERS, shards.LARGE)
 _resume = Workload("resume:resuming", (), shards.PHOTOS)
 
+
+def _stored(place: str, title: str) -> list[Row]:
+    return [
+        Row(
+            place + suffix,
+            f"{title}, {size} samples",
+            "samples/s",
+            Workload("speed:stored_epochs", (WEBDATASET, SPDL), corpus, place=place),
+            "slower",
+        )
+        for suffix, size, corpus in (("", "8 kB", shards.SMALL), ("-large", "200 kB", shards.LARGE))
+    ]
+
+
 ROWS = (
     Row("tar", "Tar shards, 8 kB samples", "samples/s", _tar, "later"),
     Row("tar-first", "Tar shards, first epoch", "samples/s", _tar, "first"),
+    Row("long-names", "Long names, first epoch", "samples/s", _long_names, "first"),
     Row("large", "Tar shards, 200 kB samples", "samples/s", _large, "later"),
     Row("gzip", "Gzipped tar shards", "samples/s", _gzip, "later"),
     Row("jpeg", "Decoding JPEGs", "samples/s", _jpeg, "later", never_behind=WEBDATASET),
+    *_stored(COLD, "Cold disk"),
+    *_stored(MOUNT, "Slow mount"),
+    *_stored(HTTP, "Distant server"),
     Row("reset", "Epochs of ten samples", "epochs/s", _reset, "later"),
     Row("start", "First sample, decoding after the shuffle", "ms", _late, "ms"),
     Row("start-decoded", "First sample, decoding before it", "ms", _early, "ms"),

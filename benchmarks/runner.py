@@ -11,10 +11,12 @@ import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
 from benchmarks.job import NODES, OLD, OURS, SPDL, TORCH, WEBDATASET, Figures, Job
+from benchmarks.places import Unavailable, reachable
 from benchmarks.rows import Row, Workload
 
 LIBRARIES = {
@@ -38,6 +40,7 @@ class Failed(Exception):
 def _measure_here(workload: Workload, job: Job, old: Path | None, reply: Connection) -> None:
     os.setsid()
     warnings.simplefilter("ignore")
+    os.environ["no_proxy"] = "127.0.0.1"
     # Inherited from the fork server otherwise.
     multiprocessing.set_start_method(multiprocessing.get_all_start_methods()[0], force=True)
     try:
@@ -75,9 +78,10 @@ def measure(workload: Workload, job: Job, old: Path | None = None) -> Figures:
     return answer
 
 
-def run(rows: Sequence[Row], columns: dict[str, Job], repeats: int, old: Path | None) -> Results:
-    """The median of each row, in each column whose contender takes part in it."""
+def run(rows: Sequence[Row], columns: dict[str, Job], repeats: int, old: Path | None) -> tuple[Results, list[str]]:
+    """The median of each row, in each column whose contender takes part in it, and a note on each row left out."""
     results: Results = {}
+    notes: list[str] = []
     for workload in dict.fromkeys(row.workload for row in rows):
         own_rows = [row for row in rows if row.workload == workload]
         print("Measuring", ", ".join(row.name for row in own_rows), file=sys.stderr)
@@ -89,9 +93,14 @@ def run(rows: Sequence[Row], columns: dict[str, Job], repeats: int, old: Path | 
                 # Or the system would write them out during a measurement.
                 os.sync()
         runs = defaultdict(list)
-        for _ in range(repeats):
-            for column, job in jobs.items():
-                runs[column].append(measure(workload, job, old))
+        try:
+            with reachable(workload.place, jobs[OURS].folder) as root:
+                for _ in range(repeats):
+                    for column, job in jobs.items():
+                        runs[column].append(measure(workload, replace(job, place=workload.place, root=root), old))
+        except Unavailable as reason:
+            notes += [f"`{row.name}` is left out: {reason}." for row in own_rows]
+            continue
         for row in own_rows:
             results[row] = {column: statistics.median(each[row.figure] for each in runs[column]) for column in jobs}
-    return results
+    return results, notes

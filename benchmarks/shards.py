@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from benchmarks.job import Job
 
@@ -52,6 +53,7 @@ class Corpus:
     per_shard: int
     contents: Callable[[random.Random], Iterator[bytes]]
     is_gzipped: bool = False
+    has_long_names: bool = False
 
     @property
     def is_jpeg(self) -> bool:
@@ -59,7 +61,7 @@ class Corpus:
 
     def paths(self, job: Job) -> list[str]:
         suffix = ".tar.gz" if self.is_gzipped else ".tar"
-        return [str(job.folder / f"{self.name}-{number:04}{suffix}") for number in range(SHARDS * job.scale)]
+        return [f"{job.root or job.folder}/{self.name}-{number:04}{suffix}" for number in range(SHARDS * job.scale)]
 
     def numbers(self, job: Job) -> list[int]:
         """The numbers of one epoch's samples, sorted."""
@@ -77,10 +79,13 @@ class Corpus:
                 os.link(paths[number % SHARDS], path)
 
     def _write_shard(self, path: Path, shard: int, samples: int) -> None:
-        with tarfile.open(path, "w:gz", compresslevel=1) if self.is_gzipped else tarfile.open(path, "w") as tar:
+        # GNU tar's format, in which a name of over 100 bytes takes a header of its own.
+        form, folder = (tarfile.GNU_FORMAT, "images/train/" * 9) if self.has_long_names else (tarfile.PAX_FORMAT, "")
+        options: dict[str, Any] = {"mode": "w:gz", "compresslevel": 1} if self.is_gzipped else {"mode": "w"}
+        with tarfile.open(path, format=form, **options) as tar:
             for number, content in enumerate(itertools.islice(self.contents(random.Random(shard)), samples)):
                 for extension, data in (("jpg", content), ("json", b'{"number": %d}' % number)):
-                    member = tarfile.TarInfo(f"{shard}-{number:06}.{extension}")
+                    member = tarfile.TarInfo(f"{folder}{shard}-{number:06}.{extension}")
                     # With a fraction of a second each member has a PAX header, as from webdataset's writer.
                     member.size, member.mtime = len(data), _LONG_AGO + 0.25
                     tar.addfile(member, io.BytesIO(data))
@@ -88,6 +93,7 @@ class Corpus:
 
 
 SMALL = Corpus("small", 3000, _small_blobs)
+LONG_NAMES = Corpus("long-names", 3000, _small_blobs, has_long_names=True)
 LARGE = Corpus("large", 400, _large_blobs)
 GZIPPED = Corpus("gzipped", 600, _small_blobs, is_gzipped=True)
 FEW_PHOTOS = Corpus("few-photos", 150, _photos)

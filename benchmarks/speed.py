@@ -12,6 +12,7 @@ from torch.utils.data.datapipes.iter import IterableWrapper
 
 from benchmarks.job import OLD, TORCH, WORKERS, Figures, Job
 from benchmarks.loaders import Recipe, map_loader, shard_loader
+from benchmarks.places import HTTP, evict
 from benchmarks.shards import Corpus
 
 _SECONDS = 0.6
@@ -50,6 +51,16 @@ def numbers_in(batches: Iterable[Any]) -> list[int]:
 def shard_epochs(job: Job, corpus: Corpus, seconds: float = _SECONDS) -> Figures:
     loader, expected = shard_loader(job, Recipe(corpus)), corpus.numbers(job)
     return _rates(job, lambda: numbers_in(loader), lambda numbers: sorted(numbers) == expected, len(expected), seconds)
+
+
+def stored_epochs(job: Job, corpus: Corpus) -> Figures:
+    """The slower of two epochs that find nothing in the page cache."""
+    loader, expected, times = shard_loader(job, Recipe(corpus)), corpus.numbers(job), []
+    for _ in range(2):
+        if job.place != HTTP:
+            evict(corpus.paths(job))
+        times.append(_seconds_each(job, lambda: numbers_in(loader), lambda numbers: sorted(numbers) == expected, 0))
+    return {"slower": len(expected) / max(times)}
 
 
 def short_epochs(job: Job, corpus: Corpus) -> Figures:

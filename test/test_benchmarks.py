@@ -1,12 +1,14 @@
 """The benchmark command, on tiny data. Nothing here asserts on a time."""
 
 import re
+import urllib.request
 from importlib.util import find_spec
 from xml.etree import ElementTree
 
 import pytest
 
 from support.programs import ROOT, python
+from support.resources import no_leaks
 
 for module in ("PIL", "matplotlib", "psutil"):
     pytest.importorskip(module)
@@ -41,7 +43,9 @@ def test_every_row_is_measured_and_written(tmp_path, package):
     (page := tmp_path / "performance.md").write_text(PAGE)
     printed = benchmarks("--peers", "old", "nodes", "--write", tmp_path).stdout
     rows = table(printed)
-    assert list(rows) == [row.name for row in package.rows.ROWS]
+    left_out = re.findall(r"^`(\S+)` is left out", printed, re.MULTILINE)
+    assert set(left_out) <= {"cold", "cold-large", "mount", "mount-large"}
+    assert list(rows) == [row.name for row in package.rows.ROWS if row.name not in left_out]
     assert number(rows.pop("resume-decoded")["ours"]) <= 10
     assert all(number(cells["ours"]) > 0 for cells in rows.values())
     assert number(rows["position"]["ours"]) < 10_000
@@ -57,6 +61,28 @@ def test_peers_are_measured_or_left_out_with_a_note():
     (cells,) = table(printed).values()
     for peer in ("webdataset", "spdl"):
         assert number(cells[peer]) > 0 if find_spec(peer) else f"{peer} is left out" in printed
+
+
+def test_a_place_that_the_system_lacks_is_left_out_with_a_note(tmp_path, package, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    rows = [row for row in package.rows.ROWS if row.name == "mount"]
+    results, notes = package.runner.run(rows, {"ours": package.job.Job("ours", tmp_path, quick=True)}, 1, None)
+    assert (results, notes) == ({}, ["`mount` is left out: it needs mfusepy and FUSE 3."])
+
+
+def test_the_server_gives_ranges_and_ends_with_its_block(tmp_path, package):
+    (tmp_path / "a").write_bytes(b"0123456789")
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with no_leaks(), package.places.reachable("http", tmp_path) as url:
+        for headers, expected in (
+            ({}, b"0123456789"),
+            ({"Range": "bytes=2-4"}, b"234"),
+            ({"Range": "bytes=8-99"}, b"89"),
+        ):
+            with direct.open(urllib.request.Request(f"{url}/a", headers=headers), timeout=20) as reply:
+                assert reply.read() == expected
+    with pytest.raises(OSError, match="refused"):
+        direct.open(f"{url}/a", timeout=20)
 
 
 def test_more_data_takes_no_more_room(tmp_path, package):
