@@ -189,7 +189,7 @@ def resuming(setting: Setting) -> Iterator[str]:
 
 def _distinct_labels(pipe: Any, label_size: int, seeds: int) -> float:
     counts = []
-    with DataLoader2(pipe.map(_number_of).batch(BATCH, drop_last=True)) as loader:
+    with DataLoader2[Any](pipe.map(_number_of).batch(BATCH, drop_last=True)) as loader:
         for seed in range(seeds):
             loader.seed(seed)
             counts += [len({number // label_size for number in batch}) for batch in loader]

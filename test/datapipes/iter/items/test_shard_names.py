@@ -25,6 +25,11 @@ def test_huge_ranges_are_not_stored():
     assert list(itertools.islice(names, 2)) == ["0-0", "0-1"]
 
 
+def test_the_most_braces_fit_the_stack():
+    assert list(expand("x{1..1}" * 100)) == ["x1" * 100]
+    assert len(list(expand("x{a,b" * 100 + "}y" * 100))) == 101
+
+
 def test_other_text_stays_as_it_is():
     assert list(expand(PurePosixPath("{x}/a,b%s\\1-{1..2}{}"))) == ["{x}/a,b%s\\1-1{}", "{x}/a,b%s\\1-2{}"]
 
@@ -54,7 +59,13 @@ def test_lists_and_joined_patterns(pattern, names):
 
 
 @pytest.mark.parametrize(
-    ("pattern", "phrase"), [("{a,b}" * 2000, "100 braces"), ("{1.." + "9" * 5000 + "}", "100 digits")], ids=range(2)
+    ("pattern", "phrase"),
+    [
+        ("{a,b}" * 2000, "100 braces"),
+        ("{1.." + "9" * 5000 + "}", "100 digits"),
+        ("{" + "}" * 10**7, "200,000 characters"),
+    ],
+    ids=range(3),
 )
 def test_limits(pattern, phrase):
     with pytest.raises(ValueError, match=phrase):

@@ -72,6 +72,17 @@ def test_a_scan_with_damage_is_not_remembered():
         TarSamples(".")
 
 
+@pytest.mark.parametrize("size", [5 * 3072, 5 * 3072 + 600])
+def test_a_shard_that_was_damaged_after_its_scan_keeps_its_count(size):
+    expected = write_counted(".", [8, 2])
+    before = TarSamples(".").fingerprint()
+    os.truncate("0.tar", size)
+    with pytest.warns(UserWarning, match=r"0\.tar"):
+        pipe = TarSamples(".", on_error="warn")
+        assert keys(pipe) == expected[:5] + expected[8:]
+    assert (pipe.fingerprint(), pipe._skipped) == (before, 3)
+
+
 def test_what_is_no_data_set_is_refused():
     write_counted(".", [0])
     with pytest.raises(ValueError, match=r"no sample in 0\.tar"):
@@ -154,6 +165,10 @@ def test_another_host_gets_no_storage_options(request):
 )
 def test_the_names_that_counts_may_use(counts):
     assert len(TarSamples("https://host/{a,b}/x%20y.tar?q=1", counts=counts)) == 8
+
+
+def test_accents_match_however_they_are_encoded():
+    assert len(TarSamples("s3://bucket/caf\u00e9.tar", counts={"cafe\u0301.tar": 3})) == 3
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

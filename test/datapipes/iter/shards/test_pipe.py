@@ -132,18 +132,20 @@ def test_torchs_dataloader_shards_and_reshuffles_it(folder, workers):
     assert sorted(first) == sorted(second) == KEYS
 
 
-@pytest.mark.parametrize("driver", ["seek", "passes", "set_epoch"])
+@pytest.mark.parametrize("driver", ["seek", "passes", "set_epoch", "persistent"])
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_short_epochs_go_on_where_the_last_ended(tmp_path, driver):
     pipe = TarSamples(write_shards(tmp_path, 5, 12), shuffle=True, buffer_size=8, epoch_size=20)
-    loader = DataLoader(pipe.map(checked_key), batch_size=None, num_workers=2)
+    loader = DataLoader(
+        pipe.map(checked_key), batch_size=None, num_workers=2, persistent_workers=driver == "persistent"
+    )
     epochs = []
     for epoch in range(6):
         if driver == "seek":
             pipe.seek(3, epoch, [])
-        elif driver == "set_epoch":
+        elif driver != "passes":
             pipe.set_epoch(epoch)
-        epochs.append(list(loader) if driver == "set_epoch" else keys(pipe))
+        epochs.append(keys(pipe) if driver in ("seek", "passes") else list(loader))
     assert len(pipe) == 20 and {len(each) for each in epochs} == {20}
     first, second = sum(epochs[:3], []), sum(epochs[3:], [])  # noqa: RUF017
     assert len(set(first)) == len(set(second)) == 60

@@ -14,6 +14,7 @@ _TOKEN = re.compile(r"\{([0-9]+)\.\.([0-9]+)\}|[{},]|[^{},]+")
 # Expansion recurses once for each pair of braces.
 _MAX_BRACES = 100
 _MAX_DIGITS = 100
+_MAX_CHARACTERS = 200_000
 _SEPARATOR = re.compile(r"(?<=[/@])\[[0-9A-Fa-f:.]*\]|::")
 # What stands before the `::` of one of fsspec's chained URLs, such as `simplecache::s3://bucket/a.tar`.
 _CHAIN_LINK = re.compile(r"[A-Za-z][A-Za-z0-9_+-]{0,30}\Z|(?:zip|tar|libarchive)://")
@@ -57,6 +58,10 @@ def _append(parts: list[_Part], more: Iterable[_Part]) -> None:
 
 
 def _parse(pattern: str) -> list[_Part]:
+    if "{" not in pattern:
+        return [pattern]
+    if len(pattern) > _MAX_CHARACTERS:
+        raise ValueError(f"Cannot expand a name of more than {_MAX_CHARACTERS:,} characters. Give a list of names.")
     if pattern.count("{") > _MAX_BRACES:
         raise ValueError(f"Cannot expand a name with more than {_MAX_BRACES} braces. Give a list of names instead.")
     # The options so far of each brace that is open, after those of the whole pattern.

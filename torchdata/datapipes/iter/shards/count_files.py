@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from numbers import Real
 from typing import Any, NamedTuple
@@ -80,16 +81,16 @@ def _without_conflicts(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def _document(data: bytes) -> dict[str, Any]:
+def _document(data: bytes, example: str = _EXAMPLE) -> dict[str, Any]:
     if len(data) > MAX_COUNTS_BYTES:
         raise ValueError(f"it is larger than {MAX_COUNTS_BYTES >> 20} MB")
     try:
         # From bytes, json finds UTF-16 and byte order marks by itself.
         document = json.loads(data, object_pairs_hook=_without_conflicts)
     except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
-        raise ValueError(f"it is not JSON in UTF-8 or UTF-16 ({error}). It should be like {_EXAMPLE}") from None
+        raise ValueError(f"it is not JSON in UTF-8 or UTF-16 ({error}). It should be like {example}") from None
     if not isinstance(document, dict):
-        raise ValueError(f"it must be a JSON object, like {_EXAMPLE}")
+        raise ValueError(f"it must be a JSON object, like {example}")
     return document
 
 
@@ -135,19 +136,19 @@ class Counts:
         return found or self._of_file_name(name) or self._of_file_name(unquote(name))
 
     def _of_file_name(self, name: str) -> Count | None:
-        """For counts that were written down with the folder from which the shards have since moved."""
+        """For counts that were written down with the folder from which the shards have since moved, or on macOS."""
         if self._by_file_name is None:
             self._by_file_name = {}
             for key, count in self.entries.items():
-                known = split_location(key.strip().replace("\\", "/"))[1]
+                known = unicodedata.normalize("NFC", split_location(key.strip().replace("\\", "/"))[1])
                 self._by_file_name[known] = count if self._by_file_name.get(known, count) == count else None
-        return self._by_file_name.get(name)
+        return self._by_file_name.get(unicodedata.normalize("NFC", name))
 
 
 def count_in_stats(data: bytes, location: str) -> Count:
     """The count in the `N_stats.json` that img2dataset writes beside `N.tar`."""
     try:
         # Its "count" includes the downloads that failed.
-        return Count(_number(_document(data).get("successes"), '"successes"'))
+        return Count(_number(_document(data, '{"successes": 1000}').get("successes"), '"successes"'))
     except ValueError as error:
         raise ValueError(f"Cannot read a count from {public_name(location)}: {error}.") from None

@@ -169,7 +169,7 @@ class Opener:
             # Exact for the end of the shard, and otherwise an estimate.
             last_end = _NO_END if size is None else max(size * spans[-1][1] // count.samples, 1)
             ranges = [(stretch.start, stretch.end or last_end) for stretch in stretches]
-            planned = source and PlannedSource(source, ranges, window)
+            planned = None if source is None else PlannedSource(source, ranges, window)
             on_failure.pop_all()
         return OpenShard(planned, stretches, offsets is not None)
 

@@ -9,8 +9,10 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
+from tarfile import BLOCKSIZE
 from typing import Any, TypeVar
 
+from torchdata.datapipes._io.compression import compression_of
 from torchdata.datapipes._io.redaction import public_name
 from torchdata.datapipes._io.sources import ByteSource
 from torchdata.datapipes._io.stores import open_source, publish_file, read_object
@@ -139,6 +141,14 @@ def local_index(shard: str, *, offsets: bool) -> ShardIndex | None:
     return index if index and (index.size, index.version) == (size, version) else None
 
 
+def is_cut_short(shard: str, options: Mapping[str, Any]) -> bool:
+    """Whether `shard` is a plain tar without an end marker. Cut between two members, it reads without an error."""
+    with closing(open_source(shard, {} if is_local(shard) else options)) as source:
+        if source.size is None or compression_of(source.pread(BLOCKSIZE, 0)):
+            return False
+        return any(source.pread(2 * BLOCKSIZE, max(source.size - 2 * BLOCKSIZE, 0)))
+
+
 class Scanner:
     """Scans shards. If `tolerant`, a damaged one gives a warning and counts as its samples before the damage."""
 
@@ -157,15 +167,19 @@ class Scanner:
         """From an index, or from a scan that is then remembered."""
         if (index := local_index(shard, offsets=False)) is None:
             index, is_sound = self._scan(shard, None)
-            # Without a home folder to write to, the next run only has to scan again.
-            with suppress(OSError):
-                if is_sound:
+            if is_sound and not (self.tolerant and is_cut_short(shard, {})):
+                # Without a home folder to write to, the next run only has to scan again.
+                with suppress(OSError):
                     _write_file(_remembered_at(shard), index.to_bytes(), {})
+            else:
+                # With the count from before the damage, the samples of other shards keep their positions.
+                earlier = (_read_index(at, {}, offsets=False) for at in (index_location(shard), _remembered_at(shard)))
+                index = next((old for old in earlier if old and old.samples >= index.samples), index)
         return Count(index.samples, index.size)
 
     def stored_count(self, shard: str) -> Count | None:
         index = _read_index(index_location(shard), self.options, offsets=False)
-        return index and Count(index.samples, index.size)
+        return None if index is None else Count(index.samples, index.size)
 
     def _write_index(self, shard: str, location: str, force: bool) -> Count:
         source = None if is_local(shard) else open_source(shard, self.options)

@@ -194,7 +194,7 @@ class Share:
         hashes = _hashes(self._seed, samples)
         # 0 for 16 in 31, 1 for 8 in 31, and so on.
         draws = (hashes >> np.uint64(48)) % np.uint64((1 << _HALF_LIVES) - 1) + np.uint64(1)
-        half_lives = sum((draws < np.uint64(1 << bit)).astype(np.int64) for bit in range(1, _HALF_LIVES))
+        half_lives = np.sum([draws < np.uint64(1 << bit) for bit in range(1, _HALF_LIVES)], axis=0, dtype=np.int64)
         fraction = ((hashes & np.uint64((1 << 48) - 1)) % np.uint64(self._half_life << 8)).astype(np.int64)
         # Nothing comes out until the buffer is full. Eight more bits keep ties rare in a small buffer.
         due = np.maximum(np.concatenate(times), self._buffer_size) + half_lives * self._half_life

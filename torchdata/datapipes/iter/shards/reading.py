@@ -9,13 +9,11 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from torchdata.datapipes._io.compression import compression_of
 from torchdata.datapipes._io.redaction import public_name
 from torchdata.datapipes._io.sources import read_ahead_bytes
-from torchdata.datapipes._io.stores import open_source
 from torchdata.datapipes.iter.shards.counting import wrong_count
 from torchdata.datapipes.iter.shards.fetching import Opener, Opening, OpenShard, Stretch
-from torchdata.datapipes.iter.shards.indexing import index_command
+from torchdata.datapipes.iter.shards.indexing import index_command, is_cut_short
 from torchdata.datapipes.iter.shards.locations import allows_threads, is_local
 from torchdata.datapipes.iter.shards.order import Share, Span
 from torchdata.datapipes.iter.shards.table import _ShardTable
@@ -144,7 +142,7 @@ class Reader:
             raise tarfile.ReadError(f"{error} If only its index is stale, run: {command}") from error
         if found == stretch.last or damage:
             return
-        if not (self._opener.tolerant and self._is_cut_short(part.location)):
+        if not (self._opener.tolerant and is_cut_short(part.location, self._opener.options)):
             fault = "the shard does not fit its index" if shard.has_offsets else f"the shard has {found}"
             raise wrong_count(part.location, f"it is {part.samples}, but {fault}")
         warnings.warn(
@@ -152,10 +150,3 @@ class Reader:
             "The others are skipped.",
             stacklevel=1,
         )
-
-    def _is_cut_short(self, location: str) -> bool:
-        """Whether it is a plain tar without an end marker. Cut between two members, it reads without an error."""
-        with closing(open_source(location, {} if is_local(location) else self._opener.options)) as source:
-            if source.size is None or compression_of(source.pread(tarfile.BLOCKSIZE, 0)):
-                return False
-            return any(source.pread(2 * tarfile.BLOCKSIZE, max(source.size - 2 * tarfile.BLOCKSIZE, 0)))
