@@ -4,7 +4,7 @@ import io
 import numpy
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image
 
@@ -23,6 +23,7 @@ def round_trip(name, value):
     return decode_sample(encode_sample({name: value}), extended=True)[name]
 
 
+@example("a\0,\0b\0\n\0", 0, None, "")
 @given(st.text() | st.text("\ufeffa\0\n"), st.integers(), JSON, st.sampled_from(["", ".gz", ".bz2", ".zst"]))
 def test_text_labels_and_json_come_back(text, label, value, suffix):
     fields = {".txt": text, ".cls": label, ".json": value, ".jsonl": [value, value], ".bin": b"raw"}

@@ -45,7 +45,7 @@ def marked_encoding(head: bytes, declared: str = "utf-8") -> str | None:
 
 def unmarked_encoding(head: bytes) -> str | None:
     """The UTF-16 or UTF-32 encoding of text without a byte-order mark, if its NUL bytes give it away."""
-    if b"\0" not in head[:SAMPLE_BYTES]:
+    if b"\0" not in head[:SAMPLE_BYTES] or head.startswith(codecs.BOM_UTF8):
         return None
     for encoding in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
         text = _start_of_text(head, encoding)
