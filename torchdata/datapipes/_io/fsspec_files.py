@@ -3,6 +3,8 @@
 import io
 import os
 import posixpath
+import time
+import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -15,14 +17,13 @@ from torchdata.datapipes._io.writing import draft_name, gathered, replacing, wri
 
 # File systems that show a file while it is written, and rename over another cheaply.
 _RENAMING = frozenset({"memory", "sftp", "hdfs"})
-# Beside the asynchronous ones, the file systems that several threads may read from at once.
-_THREAD_SAFE = frozenset({"hf", "webhdfs"})
 # Where file systems keep what changes with a file's content, the surest first.
 _VERSION_FIELDS = (
     *("generation", "ETag", "etag", "blob_id", "sha", "CRC"),
     *("mtime", "LastModified", "last_modified", "modificationTime", "modify", "created"),
 )
 _DEFAULT_REQUEST_BYTES = 8 << 20
+_CHECK_EVERY_SECONDS = 10
 
 
 def locate(url: Any, options: Mapping[str, Any]) -> tuple[Any, str]:
@@ -59,41 +60,51 @@ class _Ranges:
         self._located = PerProcess(lambda: locate(url, options))
         self._size = size
         self._files = {} if file is None else {os.getpid(): file}
+        weakref.finalize(self, _close_file, self._files).atexit = False
+        self._next_check = time.monotonic() + _CHECK_EVERY_SECONDS
         fs, _ = self._located()
-        # A wrapper, such as a cache, is asynchronous only in name if what it wraps is not.
-        inner = vars(fs).get("fs") or fs
-        self.threads = bool(type(fs).async_impl and type(inner).async_impl) or bool(protocols_of(fs) & _THREAD_SAFE)
+        # Only asynchronous file systems are known to be thread-safe. A wrapper is so only if what it wraps is.
+        self.threads = bool(type(fs).async_impl and type(vars(fs).get("fs") or fs).async_impl)
 
     def get(self, start: int, stop: int | None) -> Reply:
         fs, path = self._located()
         stop = min(self._size if stop is None else stop, start + (block_bytes() or _DEFAULT_REQUEST_BYTES))
-        if self.threads and stop - start == self._size:
-            # All in one request cannot mix two versions.
-            data = fs.cat_file(path, start=0, end=stop + 1) if type(fs).async_impl else fs.cat_file(path)
-            if len(data) == self._size:
-                return Reply(io.BytesIO(data), 0, stop, self._size, None)
+        if not self.threads:
+            data = self._read(fs, path, start, stop)
+            check = self._check_is_due() or len(data) < stop - start or stop == self._size
+        elif stop - start == self._size:
+            # All in one request cannot mix two versions. The extra byte shows whether the file has grown.
+            data = fs.cat_file(path, start=0, end=stop + 1)
+            check = len(data) != self._size
         else:
-            data = fs.cat_file(path, start=start, end=stop) if self.threads else self._read(fs, path, start, stop)
+            data, check = fs.cat_file(path, start=start, end=stop), True
         # fsspec has no conditional read. If the version is the old one after the read, it was so during it.
-        info = fresh_info(fs, path)
+        info = fresh_info(fs, path) if check else {}
+        self._next_check = time.monotonic() + _CHECK_EVERY_SECONDS if check else self._next_check
         return Reply(io.BytesIO(data), start, start + len(data), info.get("size"), _version(info))
+
+    def _check_is_due(self) -> bool:
+        """Synchronous remote file systems, such as Hugging Face's, limit how often a file may be looked up."""
+        from fsspec.spec import AbstractBufferedFile
+
+        return not isinstance(self._files[os.getpid()], AbstractBufferedFile) or time.monotonic() >= self._next_check
 
     def _read(self, fs: Any, path: str, start: int, stop: int) -> bytes:
         # The file stays open between requests, since a member of an archive seeks by unpacking from its start.
-        file = self._files.pop(os.getpid(), None) or fs.open(path, "rb", cache_type="none")
+        if os.getpid() not in self._files:
+            self._files[os.getpid()] = fs.open(path, "rb", cache_type="none")
         try:
+            file = self._files[os.getpid()]
             file.seek(start)
-            data: bytes = file.read(stop - start)
+            return bytes(file.read(stop - start))
         except BaseException:
-            with suppress(Exception):
-                file.close()
+            _close_file(self._files)
             raise
-        self._files[os.getpid()] = file
-        return data
 
-    def __del__(self) -> None:
-        with suppress(Exception):
-            self._files[os.getpid()].close()
+
+def _close_file(files_by_process: dict[int, Any]) -> None:
+    with suppress(Exception):
+        files_by_process.pop(os.getpid()).close()
 
 
 def ranged_source(url: Any, options: Mapping[str, Any], info: Mapping[str, Any], file: Any = None) -> RemoteSource:

@@ -231,6 +231,11 @@ def test_a_file_system_that_may_not_be_thread_safe_gets_no_threads(request):
     blobs = fsspec_store(request, {"bucket/a": DATA}, asynchronous=False)
     assert only_stream(IterableWrapper(["blobs://bucket/a"]).open_files_by_fsspec("rb")).read() == DATA
     assert blobs.threads == {threading.current_thread()}
+    stream = only_stream(IterableWrapper(["blobs://bucket/a"]).open_files_by_fsspec("rb"))
+    assert stream.read(10) == DATA[:10]
+    blobs.objects["bucket/a"] = DATA[::-1]
+    with pytest.raises(ConnectionError, match="has changed"):
+        stream.read()
 
 
 def test_fsspec_text_attributes_and_options_for_open(request):
