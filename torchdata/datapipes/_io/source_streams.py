@@ -4,6 +4,7 @@ import importlib.util
 import io
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import IO, Any
 
@@ -27,6 +28,28 @@ class SourceStream(io.BufferedReader):
         super().__init__(_RawStream(source, seekable and source.size is not None, copy_limit), _BUFFER_BYTES)
         # `source_of` looks for this name.
         self.byte_source = source
+
+    def getvalue(self) -> bytes:
+        """All of a file that can seek, as from `io.BytesIO`, which is what the S3 loader of 0.9.0 yields."""
+        position = self.tell()
+        self.seek(0)
+        data = self.read()
+        self.seek(position)
+        return data
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # Streams of S3 and fsspec can be sent to another process, such as from a worker to the main one.
+        if not self.seekable():
+            raise TypeError(f"Cannot pickle the stream of {self.name}. Read it first, and pass on its bytes.")
+        if "fs" in vars(self):
+            return _reopened, (vars(self)["fs"].open, vars(self)["path"], self.tell())
+        return _reopened, (io.BytesIO, self.getvalue(), self.tell())
+
+
+def _reopened(open_file: Callable[[Any], IO[bytes]], argument: Any, position: int) -> IO[bytes]:
+    file = open_file(argument)
+    file.seek(position)
+    return file
 
 
 class _RawStream(io.RawIOBase):

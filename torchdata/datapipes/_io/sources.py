@@ -6,7 +6,8 @@ from typing import Any, Protocol
 from torchdata.datapipes._io.streams import unwrapped
 
 READ_AHEAD_VARIABLE = "TORCHDATA_READ_AHEAD_BYTES"
-_DEFAULT_READ_AHEAD_BYTES = 96 << 20
+# With many files read at once the allocator adds up to 50 MB to this, and the sum is to stay below 128 MB.
+_DEFAULT_READ_AHEAD_BYTES = 64 << 20
 
 
 class ByteSource(Protocol):

@@ -1,5 +1,7 @@
 """Read-ahead of the HTTP, S3 and fsspec openers."""
 
+import copy
+import hashlib
 import io
 import multiprocessing
 import random
@@ -218,6 +220,20 @@ def test_seeking_at_random(store):
         assert (stream.seek(*where), stream.read(size)) == (model.seek(*where), model.read(size))
     if store.kind == "s3":
         assert sum(stop - start for start, stop in store.ranges()) < 2 * len(DATA)
+
+
+@pytest.mark.parametrize("store", ["s3", "fsspec"], indirect=True)
+def test_streams_that_can_seek_can_be_pickled(store):
+    stream = only_stream(store.pipe)
+    assert stream.read(10) == DATA[:10]
+    assert copy.deepcopy(stream).file_obj.read() == DATA[10:]
+    assert (stream.getvalue(), stream.read(5)) == (DATA, DATA[10:15])
+
+
+def test_a_checked_file_is_downloaded_once(store):
+    (url,) = store.pipe.source_datapipe
+    assert only_stream(store.pipe.check_hash({url: hashlib.sha256(DATA).hexdigest()})).read() == DATA
+    assert sum(stop - start for start, stop in store.ranges()) == len(DATA)
 
 
 def test_a_remote_zip_can_be_read(store):

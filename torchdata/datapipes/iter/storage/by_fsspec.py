@@ -25,7 +25,7 @@ _OPTIONS = ("kwargs_for_connection", "kwargs_for_open")
 # Any other option of `open`, such as `cache_type` or `compression`, says how the user wants fsspec to read.
 _TEXT_OPTIONS = frozenset({"encoding", "errors", "newline"})
 # What callers read from fsspec's own files.
-_FILE_ATTRIBUTES = ("fs", "path", "size", "details", "full_name")
+_FILE_ATTRIBUTES = ("fs", "path", "size", "mode", "details", "info", "full_name")
 
 
 @functional_datapipe("list_files_by_fsspec")
