@@ -1,6 +1,7 @@
 """Keeps connections, locks and threads' state from being used on both sides of a fork."""
 
 import os
+import threading
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -20,12 +21,15 @@ class PerProcess(Generic[T]):
     def __init__(self, make: Callable[[], T]) -> None:
         self._make = make
         self._values: dict[int, T] = {}
+        # One for each process, since a fork may copy a lock while it is held.
+        self._locks: dict[int, threading.RLock] = {}
 
     def __call__(self) -> T:
         pid = os.getpid()
         if pid not in self._values:
-            # No lock, which a fork could leave held. If threads race, they all get the first value.
-            self._values.setdefault(pid, self._make())
-            for other in self._values.copy().keys() - {pid}:
-                abandon(self._values.pop(other, None))
+            with self._locks.setdefault(pid, threading.RLock()):
+                if pid not in self._values:
+                    if self._values:
+                        abandon(self._values)
+                    self._values = {pid: self._make()}
         return self._values[pid]

@@ -196,6 +196,7 @@ class RangedSource(RemoteSource):
 
     serves_ranges = True
     size: int
+    _blocks: list[_Block]
 
     def __init__(self, file: RemoteFile, first: Reply | None = None, *, threads: bool = True) -> None:
         super().__init__(file.target.name, file.size, file.version)
@@ -215,7 +216,7 @@ class RangedSource(RemoteSource):
         self._scheduler = _scheduler()
         self._reading = threading.Lock()
         # Both are sorted, and nothing in them overlaps.
-        self._blocks: list[_Block] = []
+        self._blocks = []
         self._wanted: list[tuple[int, int]] = []
         self._awaited: _Block | None = None
         self._scheduled = False

@@ -135,7 +135,8 @@ class _RawStream(io.RawIOBase):
             self._run_start = self._run_stop = self._announced = self._position
             return
         size = self._source.size or 0
-        copy = self._cleanup.enter_context(io.BytesIO() if size <= self._copy_limit else tempfile.TemporaryFile())  # noqa: SIM115
+        copy: IO[bytes] = io.BytesIO() if size <= self._copy_limit else tempfile.TemporaryFile()  # noqa: SIM115
+        self._cleanup.callback(copy.close)
         self._announced = 0
         while piece := self._fetch(size, copy.tell()):
             copy.write(piece)

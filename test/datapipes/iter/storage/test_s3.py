@@ -1,6 +1,8 @@
 import io
 import random
 import ssl
+import threading
+import time
 
 import pytest
 from torch.utils.data import DataLoader
@@ -8,6 +10,7 @@ from torch.utils.data import DataLoader
 from support.errors import all_text_of
 from support.http_server import Resource, Server, kept, serving
 from support.stores import point_boto_at, s3_bucket
+from torchdata.datapipes._io.per_process import PerProcess
 from torchdata.datapipes.iter import IterableWrapper
 
 
@@ -84,6 +87,16 @@ def test_forked_workers_make_their_own_connections(request, server):
     assert list(pipe) == [b"data"]
     assert list(DataLoader(pipe, batch_size=None, num_workers=2, multiprocessing_context="fork")) == [b"data"] * 2
     assert len(server.clients) == 3
+
+
+def test_threads_that_need_a_client_at_once_share_one():
+    made = []
+    client = PerProcess(lambda: made.append(time.sleep(0.1)))
+    first = threading.Thread(target=client)
+    first.start()
+    client()
+    first.join()
+    assert len(made) == 1
 
 
 def test_a_public_bucket_needs_no_credentials(request, server, monkeypatch):

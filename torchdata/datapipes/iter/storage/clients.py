@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Any
+from typing import Any, ClassVar
 
 from torchdata.datapipes._base import Stage, T_co
 from torchdata.datapipes._io.redaction import public_name
@@ -11,7 +11,7 @@ from torchdata.datapipes._io.redaction import public_name
 class ClientStage(Stage[T_co]):
     """A stage whose client is made in the process that uses it: connections survive neither a fork nor a pickle."""
 
-    _run_state = ("_connected",)
+    _run_state: ClassVar[tuple[str, ...]] = ("_connected",)
     _connected: tuple[int, Any] | None = None
 
     def _connect(self) -> Any:
