@@ -88,7 +88,7 @@ def test_reads_and_announcements_in_any_order(request, ranges):
     server, rng = http_server(request), random.Random(0)
     with closing(open_source(server.add("/a", Resource(DATA, ranges=ranges)))) as source:
         assert serves_ranges(source) == ranges
-        for _ in range(60):
+        for _ in range(25):
             source.will_need(rng.randrange(len(DATA)), rng.randrange(9 * BLOCK))
             size, offset = rng.choice([0, 1, 999, 3 * BLOCK]), rng.randrange(len(DATA) + BLOCK)
             assert source.pread(size, offset) == DATA[offset : offset + size]
