@@ -292,9 +292,10 @@ def test_bytes_after_the_compressed_data_are_skipped_with_a_warning(tmp_path, re
         (b"<!DOCTYPE html>\n<html><body>Sign in</body></html>", "an HTML page"),
         (gzip.compress(b"<html><body>Sign in</body></html>"), "an HTML page"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "git lfs pull"),
+        (b'{"error": "Entry not found"}', "text"),
         (gzip.compress(gzip.compress(tar_bytes(NAMES))), r"gzip-compressed.*decompress\(\)"),
     ],
-    ids=["lz4", "zip", "html", "gzipped html", "git lfs", "gzipped twice"],
+    ids=["lz4", "zip", "html", "gzipped html", "git lfs", "json", "gzipped twice"],
 )
 def test_another_kind_of_file_is_named_and_not_called_damaged(tmp_path, read, data, what):
     (tmp_path / "s.tar").write_bytes(data)

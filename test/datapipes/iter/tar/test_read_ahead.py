@@ -113,16 +113,15 @@ def test_a_compressed_shard_is_read_ahead(tmp_path, device):
     assert device.settled() == pieces(0, path.stat().st_size)
 
 
-@pytest.mark.parametrize(("total", "files", "each"), [(8, 1, 4), (8, 2, 4), (0, 1, 0)])
-def test_the_budget_holds_over_all_files(shard, device, monkeypatch, total, files, each):
+@pytest.mark.parametrize(("total", "shares"), [(64, [32, 32, 8]), (8, [4, 4]), (0, [0])])
+def test_files_share_the_budget_and_past_it_get_only_what_they_read_at_once(shard, device, monkeypatch, total, shares):
     monkeypatch.setenv(READ_AHEAD_VARIABLE, str(total * MEBIBYTE))
-    passes = [iter(opened([shard]).load_from_tar()) for _ in range(files)]
-    list(map(next, passes))
-    expected = sorted(pieces(0, each * MEBIBYTE) * files)
-    assert device.settled() == expected
-    if files == 2:
-        assert next(iter(opened([shard]).load_from_tar()))
-        assert device.settled() == expected
+    passes = []
+    for share in shares:
+        device.reads.clear()
+        passes.append(iter(opened([shard]).load_from_tar()))
+        next(passes[-1])
+        assert device.settled() == pieces(0, share * MEBIBYTE)
 
 
 def test_nothing_outside_a_range_is_read_ahead(shard, device):

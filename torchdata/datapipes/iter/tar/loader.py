@@ -119,6 +119,8 @@ class TarArchiveLoader(Stage[tuple[str, StreamWrapper]]):
 
     A damaged archive raises `tarfile.ReadError` with its path and the offset. With `on_error="warn"` that is a
     warning, and reading goes on with the next archive.
+
+    Local and remote shards are read ahead, by at most `TORCHDATA_READ_AHEAD_BYTES` in each process.
     """
 
     input_name = "datapipe"

@@ -142,8 +142,8 @@ class ReadAhead:
         self._covered = 0
         self._step = _READ_BYTES
 
-    def will_need(self, offset: int, size: int) -> None:
-        """Note that the reader is at `offset`, and is about to read `size` bytes from there."""
+    def will_need(self, offset: int, size: int, *, at_once: bool = False) -> None:
+        """Note that the reader is at `offset`, and will read `size` bytes from there: later, or `at_once`."""
         if (descriptor := self._descriptor) is None or not self._budget:
             return
         self._covered = max(self._covered, offset)
@@ -160,18 +160,19 @@ class ReadAhead:
         if self._pool is not (pool := _own_pool()):
             # After a fork, the threads that had these requests are gone.
             self._pool, self._requests = pool, deque()
-        self._request(pool, descriptor, offset)
+        # Passes that stand still may hold the whole budget, and must not leave this one to read in crumbs.
+        self._request(pool, descriptor, offset, min(size, self._budget // 2) if at_once else 0)
 
-    def _request(self, pool: _Pool, descriptor: Descriptor, offset: int) -> None:
+    def _request(self, pool: _Pool, descriptor: Descriptor, offset: int, least: int) -> None:
         pool.leads[id(self)] = 0
         leads = list(pool.leads.values())
         # Half of the budget at most, so that the next file can start before this one ends.
-        share = min(self._budget // max(len(leads), 2), self._budget - sum(leads))
+        share = max(min(self._budget // max(len(leads), 2), self._budget - sum(leads)), least)
         step = self._step if share >= 4 * self._step else _READ_BYTES
         while self._covered < self._stop:
             # Aligned, so that no two requests share a page.
             size = min(step - self._covered % step, self._stop - self._covered)
-            if self._covered + size > offset + share:
+            if self._covered + size > offset + share and self._covered >= offset + least:
                 break
             self._requests.append(request := _Request(descriptor, self._covered, size))
             pool.requests.put(request)
@@ -182,7 +183,7 @@ class ReadAhead:
 
     def wait_for(self, offset: int, size: int) -> None:
         """As `will_need`, and return once these bytes are cached, as far as the budget reaches."""
-        self.will_need(offset, size)
+        self.will_need(offset, size, at_once=True)
         while self._pool is not None and self._requests and self._requests[0].offset < offset + size:
             self._requests[0].complete(self._pool.scratch)
             self._requests.popleft()

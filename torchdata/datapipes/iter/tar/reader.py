@@ -200,6 +200,10 @@ class Shard:
             head = _head_of(archive)
         if head and (reason := what_it_is(head, "tar")):
             raise unreadable(archive.path, 0, f"it is not a tar archive: {reason}")
+        # Every tar header has NULs.
+        if head and head.isascii() and b"\0" not in head:
+            reason = "it is not a tar archive: it begins with text, as an error message does. Look at its contents."
+            raise unreadable(archive.path, 0, reason)
         if mode not in (None, found):
             raise unreadable(path, 0, f"its format is {found!r}, but `mode` asks for {mode!r}. Use mode='r:*'.")
         return archive
