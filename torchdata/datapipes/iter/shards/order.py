@@ -118,7 +118,7 @@ class Line:
         self.counts = counts
         self.seed = seed
         self.total = int(counts.sum())
-        self._pass = lru_cache(_FEWEST_LANES + 1)(lambda number: _shard_order(counts, seed, number))
+        self._pass = lru_cache(_MOST_LANES + 1)(lambda number: _shard_order(counts, seed, number))
 
     def place_of(self, sample: int) -> Place:
         """The shard that holds the sample with this number on the line."""
