@@ -62,6 +62,14 @@ def test_SerializationWrapper():
     assert list(vars(wrapped)["_datapipe"]) == list(range(6))
 
 
+def test_ShardingPoint():
+    class Share(_torch.ShardingPoint):
+        def apply_sharding(self, num_of_instances, instance_id, sharding_group):
+            self.share = num_of_instances, instance_id
+
+    assert torch.utils.data.graph_settings.apply_sharding(Share(), 3, 1).share == (3, 1)
+
+
 def test_describe_arguments():
     pipe = numbers().map(parity).batch(2)
     assert "batch_size=2" in _torch.describe_arguments(pipe)

@@ -5,6 +5,7 @@ from torch.utils.data.datapipes.datapipe import _DataPipeSerializationWrapper as
 from torch.utils.data.datapipes.iter.combining import _ChildDataPipe as ChildDataPipe
 from torch.utils.data.datapipes.iter.combining import _DemultiplexerIterDataPipe as DemuxContainer
 from torch.utils.data.datapipes.iter.combining import _ForkerIterDataPipe as ForkContainer
+from torch.utils.data.datapipes.iter.sharding import _ShardingIterDataPipe as ShardingPoint
 
 __all__ = [
     "ITERATION_ATTRIBUTES",
@@ -12,6 +13,7 @@ __all__ = [
     "DemuxContainer",
     "ForkContainer",
     "SerializationWrapper",
+    "ShardingPoint",
     "describe_arguments",
 ]
 

@@ -11,6 +11,7 @@ from torch.utils.data import get_worker_info
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
 from torchdata.datapipes._base import Pipe
+from torchdata.datapipes._torch import ShardingPoint
 from torchdata.datapipes._traits import Traits
 from torchdata.datapipes.iter.shards.cache import BLOCK_BYTES, BlockCache
 from torchdata.datapipes.iter.shards.counting import find_counts
@@ -28,7 +29,8 @@ from torchdata.datapipes.utils.arguments import as_integer, at_least
 _Pass = tuple[int | None, int, tuple[tuple[int, ...], ...] | None]
 
 
-class TarSamples(Pipe[dict[str, Any]]):
+# torch 2.0's DataLoader shards only the subclasses of `ShardingPoint`.
+class TarSamples(Pipe[dict[str, Any]], ShardingPoint):
     """Yields the samples of WebDataset tar shards, shuffled and split evenly between ranks and workers.
 
     >>> import io, tarfile
@@ -134,7 +136,7 @@ class TarSamples(Pipe[dict[str, Any]]):
         self._has_fixed_seed = True
         return self
 
-    def apply_sharding(
+    def apply_sharding(  # type: ignore[override]
         self, num_of_instances: int, instance_id: int, sharding_group: Any = SHARDING_PRIORITIES.DEFAULT
     ) -> None:
         """Read only one of `num_of_instances` equal shares. Loaders call this for ranks and for workers."""
