@@ -47,6 +47,7 @@ class Device:
         self.held_from = 0
         monkeypatch.setattr(read_ahead, "_is_cached", lambda *_: None)
         monkeypatch.setattr(read_ahead, "_CACHED_READ_SECONDS", 0)
+        monkeypatch.setattr(read_ahead, "_BUSY_IDLE_SECONDS", 0.05)
         monkeypatch.setattr(os, "preadv", self._read)
 
     def _read(self, number, buffers, offset):

@@ -21,7 +21,9 @@ _READ_BYTES = 1 << 20
 # On a disk, CPU time counts. Sending to the null device takes a third of that of reading, and less in longer pieces.
 _SEND_BYTES = 4 << 20
 _THREADS = 8
-_IDLE_SECONDS = 0.1
+# How long a thread waits for work while a file is being read ahead, and while none is.
+_BUSY_IDLE_SECONDS = 2.0
+_IDLE_SECONDS = 0.05
 # While a file seems to be cached, one byte in this many is checked.
 _PROBE_EVERY_BYTES = 2 << 20
 # Where the system cannot say whether a read would wait, a read that takes longer than this has waited.
@@ -88,31 +90,49 @@ class _Request:
 
 
 class _Pool:
-    """This process's threads and budget. A thread ends as soon as it has had no work for a moment."""
+    """This process's threads and budget. A thread ends when it has had no work for a while."""
 
     def __init__(self) -> None:
         self.pid = os.getpid()
-        self.requests: queue.SimpleQueue[_Request] = queue.SimpleQueue()
+        self.requests: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
         # All threads read into this, and nothing looks at it.
         self.scratch = memoryview(bytearray(_READ_BYTES))
         # For each file that is being read ahead, how many bytes its requests are in front of its reader.
         self.leads: dict[int, int] = {}
-        self._threads: list[threading.Thread] = []
+        # A thread holds one of these for as long as it runs. Taking and returning one needs no lock.
+        self._free = list(range(_THREADS))
 
-    def start_threads(self) -> None:
-        self._threads = threads = [thread for thread in self._threads if thread.is_alive()]
-        # Without threads, as when the system has no more, the reader makes each request itself.
-        with suppress(RuntimeError):
-            for _ in range(min(_THREADS - len(threads), self.requests.qsize())):
-                # A daemon, so that a mount that hangs never delays the exit.
-                thread = threading.Thread(target=self._work, name="torchdata-page-cache", daemon=True)
-                thread.start()
-                threads.append(thread)
+    def start_thread(self) -> None:
+        """Start a thread if requests are waiting. Starting blocks for a while, so each thread starts the next."""
+        if self.requests.empty():
+            return
+        try:
+            ticket = self._free.pop()
+        except IndexError:
+            return
+        try:
+            # A daemon, so that a mount that hangs never delays the exit.
+            threading.Thread(target=self._work, args=(ticket,), name="torchdata-page-cache", daemon=True).start()
+        except RuntimeError:
+            # The system has no more threads, so the reader makes each request itself.
+            self._free.append(ticket)
 
-    def _work(self) -> None:
-        with suppress(queue.Empty):
-            while True:
-                self.requests.get(timeout=_IDLE_SECONDS).complete(self.scratch)
+    def _work(self, ticket: int) -> None:
+        try:
+            self.start_thread()
+            with suppress(queue.Empty):
+                while True:
+                    if request := self.requests.get(timeout=_BUSY_IDLE_SECONDS if self.leads else _IDLE_SECONDS):
+                        request.complete(self.scratch)
+        finally:
+            self._free.append(ticket)
+
+    def forget(self, key: int) -> None:
+        """Give a file's share of the budget back. After the last one, the threads are woken so that they end soon."""
+        self.leads.pop(key, None)
+        if not self.leads:
+            for _ in range(_THREADS - len(self._free)):
+                self.requests.put(None)
 
 
 _pool: _Pool | None = None
@@ -178,8 +198,7 @@ class ReadAhead:
             pool.requests.put(request)
             self._covered += size
         pool.leads[id(self)] = self._covered - offset
-        if not pool.requests.empty():
-            pool.start_threads()
+        pool.start_thread()
 
     def wait_for(self, offset: int, size: int) -> None:
         """As `will_need`, and return once these bytes are cached, as far as the budget reaches."""
@@ -194,7 +213,7 @@ class ReadAhead:
         for request in requests:
             request.descriptor = None
         if self._pool is not None:
-            self._pool.leads.pop(id(self), None)
+            self._pool.forget(id(self))
             self._pool = None
 
     __del__ = close
