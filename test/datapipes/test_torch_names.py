@@ -62,11 +62,12 @@ def test_SerializationWrapper():
     assert list(vars(wrapped)["_datapipe"]) == list(range(6))
 
 
-def test_ShardingPoint():
-    class Share(_torch.ShardingPoint):
-        def apply_sharding(self, num_of_instances, instance_id, sharding_group):
-            self.share = num_of_instances, instance_id
+class Share(_torch.ShardingPoint):
+    def apply_sharding(self, num_of_instances, instance_id, sharding_group):
+        self.share = num_of_instances, instance_id
 
+
+def test_ShardingPoint():
     assert torch.utils.data.graph_settings.apply_sharding(Share(), 3, 1).share == (3, 1)
 
 
