@@ -247,8 +247,12 @@ class RangedSource(RemoteSource):
     def close(self) -> None:
         super().close()
         self._follow_fork()
+        self._file = None
+        self._cancel()
+
+    def _cancel(self) -> None:
         with self._scheduler.changed:
-            blocks, self._blocks, self._wanted, self._file = self._blocks, [], [], None
+            blocks, self._blocks, self._wanted = self._blocks, [], []
             for block in blocks:
                 block.download.close()
             self._scheduler.idle.discard(self)
@@ -402,6 +406,10 @@ class RangedSource(RemoteSource):
                                 raise block.error
                             continue
                     self._receive(block, max(offset + size - block.arrived, _SMALLEST_BLOCK_BYTES))
+            except BaseException:
+                # The error's traceback may keep this source alive long after its reader has left.
+                self._cancel()
+                raise
             finally:
                 self._awaited = None
 

@@ -166,6 +166,17 @@ def test_leaving_a_stream_ends_its_threads_and_connections(server, monkeypatch, 
             del stream
 
 
+def test_a_failed_read_ends_the_other_requests(server):
+    def answer(handler):
+        start = int(handler.headers["Range"][6:].partition("-")[0])
+        return Resource(DATA, status=403 if start == BLOCK else 200, drops=[10] * (start > BLOCK), stalls=True)
+
+    stream = only_stream(IterableWrapper([server.add("/a", answer)]).read_from_http())
+    with pytest.raises(ConnectionError, match="403"):
+        stream.read()
+    wait_until(lambda: not fetchers(), 5)
+
+
 def test_an_opener_takes_one_input_for_each_stream(server):
     taken, url = [], server.add("/a", Resource(DATA))
     streams = iter(IterableWrapper([url] * 3).map(lambda url: taken.append(url) or url).read_from_http())

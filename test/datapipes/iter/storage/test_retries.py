@@ -223,8 +223,8 @@ def quote_the_key(sample):
 
 def test_a_signature_reaches_no_log_or_error(server, caplog):
     statuses = [503]
-    url = server.add("/a.tar", lambda _: Resource(status=statuses.pop()) if statuses else Resource(SHARDS["0.tar"]))
-    samples = IterableWrapper([f"{url}?Signature=SE/SECRET"]).read_from_http().load_from_tar().webdataset().header(2)
+    url = server.add("/a.tar", lambda _: Resource(status=statuses.pop()) if statuses else Resource(shard(range(2))))
+    samples = IterableWrapper([f"{url}?Signature=SE/SECRET"]).read_from_http().load_from_tar().webdataset()
     failing = [quote_the_key, lambda sample: decode_sample(sample, {".bin": int})]
     for pipe in [*map(samples.map_or_skip, failing), samples.map(lambda sample: 1 / 0)]:
         with DataLoader2(pipe) as loader, pytest.raises(Exception, match=r"a\.tar\?\.\.\./") as caught:
