@@ -70,11 +70,18 @@ def test_refusals_fail_at_once(server, reader, status):
 
 @pytest.mark.parametrize("as_date", [False, True])
 def test_retry_after_is_obeyed(server, reader, as_date):
-    ready = int(time.time()) + 1 if as_date else time.time() + 0.3
-    busy = Resource(status=429, headers={"Retry-After": formatdate(ready, usegmt=True) if as_date else "0.3"})
-    server.add("/bucket/a", lambda _: busy if time.time() < ready else Resource(b"data"))
+    ready = []
+
+    def answer(_):
+        if not ready:
+            ready.append(int(time.time() + 1.3) if as_date else time.time() + 0.3)
+        elif time.time() >= ready[0]:
+            return Resource(b"data")
+        return Resource(status=429, headers={"Retry-After": formatdate(ready[0], usegmt=True) if as_date else "0.3"})
+
+    server.add("/bucket/a", answer)
     assert contents(reader("a")) == [b"data"]
-    assert len(server.requests) <= 2
+    assert len(server.requests) == 2
 
 
 @pytest.mark.parametrize("seconds", ["0", "0.2"])
