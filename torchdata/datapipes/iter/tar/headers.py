@@ -84,6 +84,12 @@ def _normalized(name: str) -> str:
 
 def split_names(names: list[str]) -> tuple[list[str], list[str]]:
     """The stems and the extensions of members' names. As in `tar -x`, no name leads out of the archive."""
+    joined = "\0" + "\0".join(names)
+    if "/" not in joined and "\\" not in joined and "\0." not in joined:
+        # The usual case: no folders and no hidden files. Each name gives two parts if it has exactly one dot.
+        parts = joined.replace(".", "\0.").split("\0")
+        if len(parts) == 2 * len(names) + 1 and "." not in "".join(parts[1::2]):
+            return parts[1::2], parts[2::2]
     stems, extensions = [], []
     last_folder = prefix = ""
     for name in names:
@@ -283,6 +289,11 @@ class _ExpectedAdler(dict[bytes, int]):
 
 
 _expected_adler = _ExpectedAdler()
+
+
+def is_plain_header(block: bytes) -> bool:
+    """Whether `block` is a header with a right checksum in a usual notation. It is much quicker than `tarfile`."""
+    return len(block) == BLOCKSIZE and adler32(block) & 0xFFFF == _expected_adler[block[148:156]]
 
 
 def _path_in(records: bytes, size: int) -> str | None:

@@ -93,7 +93,8 @@ class _TarShard:
         descriptor = self.descriptor()
         return os.fstat(descriptor.number)
 
-    def pread(self, size: int, offset: int) -> bytes:
+    def read_exactly(self, size: int, offset: int, or_fewer: bool = False) -> bytes:
+        # Every member is read through this, so it calls no other method.
         descriptor = self._descriptor or self._open(offset)
         try:
             data = os.pread(descriptor.number, size, offset)
@@ -103,11 +104,10 @@ class _TarShard:
             raise unreadable(self.path, offset, f"{error}.") from error
         if status.st_mtime_ns != self.modified_ns or status.st_size != self.size:
             raise self._changed(offset)
-        return data
+        return data if len(data) == size or or_fewer else read_whole(self, size, offset, "a member")
 
-    def read_exactly(self, size: int, offset: int) -> bytes:
-        data = self.pread(size, offset)
-        return data if len(data) == size else read_whole(self, size, offset, "a member")
+    def pread(self, size: int, offset: int) -> bytes:
+        return self.read_exactly(size, offset, or_fewer=True)
 
     @contextmanager
     def unchecked(self) -> Iterator[Callable[[int, int], bytes]]:

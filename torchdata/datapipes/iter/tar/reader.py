@@ -24,6 +24,7 @@ from torchdata.datapipes.iter.tar.headers import (
     Header,
     Listing,
     in_member,
+    is_plain_header,
     listing_of,
     padded,
     read_listing,
@@ -186,6 +187,8 @@ class Shard:
     ) -> _TarShard | StreamedArchive:
         """`archive` without its compression, if it has one. A file of another known format is refused by name."""
         path, head = self._path, _head_of(archive)
+        if mode is None and is_plain_header(head):
+            return archive
         compression = compression_of(head)
         found = MODE_NAMES.get(compression, compression)
         if compression:
