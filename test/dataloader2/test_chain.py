@@ -9,9 +9,12 @@ from hypothesis import strategies as st
 
 from support.shards import checked_key, write_shards
 from torchdata.dataloader2 import DataLoader2
+from torchdata.dataloader2._resume.position import Order
+from torchdata.dataloader2._resume.tracker import Tracker
 from torchdata.dataloader2._run.passes import Pass
 from torchdata.datapipes.iter import IterableWrapper
 from torchdata.datapipes.iter.tar import loader as tar_loader
+from torchdata.datapipes.utils.topology import upstream_of
 
 
 def is_odd(item):
@@ -73,9 +76,15 @@ def outcome(make_iterator):
 
 
 def fast(pipe, profile_as=None):
-    run = Pass(pipe, profile_as)
-    run.open()
-    return run.finish()
+    tracker = Tracker(pipe, ())
+    # Later passes are to draw their seeds as they do outside a loader.
+    tracker.open(Pass(pipe, profile_as), Order(is_legacy=True), False, int)
+    return tracker.items(None, int)
+
+
+def hooked(pipe):
+    """The pipes that have been run through torch's iterator hook."""
+    return [each for each, _ in upstream_of(pipe) if each._valid_iterator_id is not None]
 
 
 @settings(max_examples=300)
@@ -86,6 +95,8 @@ def test_generated_chains(count, names):
         pipe = STAGES[name](pipe)
     copy = pickle.loads(pickle.dumps(pipe))
     assert outcome(lambda: fast(copy)) == outcome(pipe.__iter__)
+    assert hooked(pipe)
+    assert "unknown" in names or not hooked(copy)
 
 
 def test_fused_tar_stages(tmp_path):

@@ -170,15 +170,14 @@ def saved_on_two_ranks():
     return on_ranks(run)
 
 
-def test_no_rank_loads_anothers_position():
+def test_a_state_of_another_rank_or_of_all_resumes_this_one():
     saved = saved_on_two_ranks()
 
     def run(rank):
-        with pytest.raises(ValueError, match=f"no position for rank {rank}.*restart_epoch=True"):
-            DataLoader2.from_state(saved[1 - rank][1], SERVICES["ranks and workers"])
-        return list(DataLoader2.from_state({**saved[0][1], **saved[1][1]}, SERVICES["ranks and workers"]))
+        states = saved[1 - rank][1], {**saved[0][1], **saved[1][1]}
+        return [list(DataLoader2.from_state(state, SERVICES["ranks and workers"])) for state in states]
 
-    assert on_ranks(run) == [rest for _, _, rest in saved]
+    assert on_ranks(run) == [[rest] * 2 for _, _, rest in saved]
 
 
 def test_an_epoch_restarts_on_another_number_of_ranks():

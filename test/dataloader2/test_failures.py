@@ -95,9 +95,9 @@ def test_a_death_while_idle(name):
     with load(dispatched(IterableWrapper(range(4)).map(with_pid)).map(with_pid)) as loader:
         ((_, dispatcher), worker), *_ = loader
         pid = worker if name == "worker" else dispatcher
-        os.kill(pid, signal.SIGTERM)
+        os.kill(pid, signal.SIGKILL)
         wait_until(lambda: not is_running(pid))
-        with pytest.raises(RuntimeError, match=f"{name} process.*pid {pid}.*SIGTERM"):
+        with pytest.raises(RuntimeError, match=f"{name} process.*pid {pid}.*SIGKILL"):
             list(loader)
         assert len(list(loader)) == 4
 
@@ -193,7 +193,8 @@ def test_exceptions_of_all_shapes(make, kind, attributes):
     assert isinstance(error, kind)
     assert "in worker process 1" in str(error)
     assert type(make()).__name__ in str(error)
-    assert str(make().args[0] if make().args else "") in str(error) or attributes
+    # The lock's address differs from call to call.
+    assert ("held" if "lock" in str(make()) else str(make())) in str(error)
     assert {name: getattr(error, name) for name in attributes} == attributes
 
 

@@ -151,7 +151,7 @@ def test_sources_in_a_data_frame_are_sharded():
     frame = pd.DataFrame({"weight": [0.5, 0.5], "source": [None, None]})
     frame.at[0, "source"], frame.at[1, "source"] = sources
     with load(Catalogue(frame)) as loader:
-        assert sorted(item for item in loader) == list(range(100))
+        assert sorted(loader) == list(range(100))
 
 
 def test_the_other_pipes_of_a_data_module_stay_out_of_the_graph():

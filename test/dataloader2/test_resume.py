@@ -19,6 +19,7 @@ from support.loaders import (
     dispatched,
     load,
     numbers,
+    resumed_after,
     take,
     tallied,
     tally,
@@ -27,8 +28,8 @@ from support.loaders import (
 )
 from support.shards import checked_key, write_shards
 from torchdata.dataloader2 import DataLoader2, InProcessReadingService, SequentialReadingService
-from torchdata.dataloader2._resume.bypass import is_plain
 from torchdata.dataloader2._resume.carry import Carry
+from torchdata.dataloader2._resume.shortcuts import is_plain
 from torchdata.dataloader2.random import global_state
 from torchdata.datapipes.iter import IterableWrapper, IterDataPipe, SampleMultiplexer
 
@@ -158,15 +159,6 @@ def test_stopping_anywhere_changes_nothing(source, dispatch, stages, ending, ser
     loader.shutdown()
 
 
-def resumed_after(count, pipe, service, **options):
-    """The rest of the unbroken epoch, and a loader that should yield it."""
-    with DataLoader2(pipe, reading_service=service) as loader:
-        items = iter(loader)
-        take(items, count)
-        state = loader.state_dict()
-        return list(items), DataLoader2.from_state(state, service, **options)
-
-
 @pytest.mark.parametrize("service", [None, workers()])
 @pytest.mark.parametrize("ending", [lambda pipe: pipe, lambda pipe: pipe.prefetch(2)], ids=["plain", "prefetch"])
 def test_skipped_samples_are_hardly_decoded(service, ending, tmp_path):
@@ -283,7 +275,7 @@ def test_a_memory_cache_after_an_accident(place, accident):
             list(loader)
             items = iter(loader)
             next(items)
-            loader._epoch.workers._pool.workers[0].process.kill()
+            loader._epoch.runner._pool.workers[0].process.kill()
             time.sleep(0.3)
             until_error(itertools.chain(items, itertools.chain.from_iterable(itertools.repeat(loader))))
         items = iter(loader)

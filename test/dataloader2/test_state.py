@@ -18,6 +18,8 @@ from torchdata.dataloader2._resume.state import FORMAT_VERSION
 from torchdata.dataloader2.adapter import Adapter
 from torchdata.datapipes.iter import FileLister, IterableWrapper, IterDataPipe
 
+pytestmark = pytest.mark.filterwarnings("ignore:The pipeline in the state replaces")
+
 
 def saved_after(count, loader):
     """A state, the items before it, and those after."""
@@ -73,11 +75,14 @@ def test_a_loaded_state_comes_back_equal(saved):
     assert saved[0]["reading_service_state"] is None
 
 
-def test_loading_after_iter_is_refused(saved):
-    loader = load(numbers(3))
-    iter(loader)
-    with pytest.raises(RuntimeError, match="already been created"):
+@pytest.mark.parametrize("asks_again", [False, True])
+def test_a_state_loads_until_an_item_has_been_taken(saved, asks_again):
+    with load(numbers(3)) as loader:
+        items = iter(loader)
         loader.load_state_dict(saved[0])
+        assert list(loader if asks_again else items) == saved[2]
+        with pytest.raises(RuntimeError, match="has yielded items"):
+            loader.load_state_dict(saved[0])
 
 
 class Negate(Adapter):
@@ -100,7 +105,7 @@ def flipped(data, at):
     [
         (lambda state: {}, 3, "saved with 2 workers, and this loader has 3"),
         (lambda state: {"world_size": 4}, 2, "saved by 4 ranks, and this job has 1"),
-        (lambda state: {"format_version": 2}, 2, "version 2 is newer"),
+        (lambda state: {"format_version": 99}, 2, "version 99 is newer"),
         (lambda state: {"format_version": None}, 2, "damaged"),
         (lambda state: {"rank_0": None}, 2, "damaged"),
         (lambda state: {"rank_0": {"position": flipped(state["rank_0"]["position"], 50)}}, 2, "damaged"),

@@ -78,3 +78,19 @@ def test_describe_arguments():
     with pytest.raises(TypeError) as caught:
         list(failing)
     assert str(caught.value).endswith(f"({_torch.describe_arguments(failing)})")
+
+
+def test_set_worker_info(monkeypatch):
+    monkeypatch.setattr(_torch.worker, "_worker_info", None)
+    _torch.set_worker_info(id=1, num_workers=2, seed=3, dataset=None)
+    info = torch.utils.data.get_worker_info()
+    assert (info.id, info.num_workers, info.seed) == (1, 2, 3)
+
+
+def test_default_store():
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        _torch.default_store().set("key", "value")
+        assert _torch.default_store().get("key") == b"value"
+    finally:
+        torch.distributed.destroy_process_group()

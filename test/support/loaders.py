@@ -44,6 +44,15 @@ def take(items, count):
     return [next(items) for _ in range(count)]
 
 
+def resumed_after(count, pipe, service, **options):
+    """The rest of the unbroken epoch, and a loader that should yield it."""
+    with DataLoader2(pipe, reading_service=service) as loader:
+        items = iter(loader)
+        take(items, count)
+        state = loader.state_dict()
+        return list(items), DataLoader2.from_state(state, service, **options)
+
+
 def until_error(items):
     """The items before the error, and the error."""
     taken = []

@@ -25,10 +25,14 @@ def write_data():
     write_shards(".", 4, 10)
 
 
-def state_and_later_epochs(service):
+def pipeline():
     samples = FileLister(".", "*.tar").shuffle().sharding_filter().open_files("rb").load_from_tar().webdataset()
     pipe = samples.shuffle(buffer_size=8).map(checked_key).zip(dispatched(Rotating(40))).enumerate().header(30)
-    with DataLoader2(pipe.map(augment).batch(2).map(list), reading_service=service) as loader:
+    return pipe.map(augment).batch(2).map(list)
+
+
+def state_and_later_epochs(service):
+    with DataLoader2(pipeline(), reading_service=service) as loader:
         loader.seed(1)
         list(loader)
         items = iter(loader)

@@ -1,193 +1,285 @@
 """Starts and ends epochs in the main process, over whatever a reading service has made of the graph."""
 
-from collections import deque
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Sequence
+from functools import reduce
+from operator import and_
 from typing import Any
 
-from torchdata.dataloader2._resume import replay
-from torchdata.dataloader2._resume.carry import Carry
-from torchdata.dataloader2._resume.position import EpochSeeds, Origin, PastEpoch, Position
+from torchdata.dataloader2._resume import logger, shortcuts
+from torchdata.dataloader2._resume.carry import DECLARED, described
+from torchdata.dataloader2._resume.epoch import Epoch
+from torchdata.dataloader2._resume.peers import Peers
+from torchdata.dataloader2._resume.position import EpochSeeds, Order, Origin, PastEpoch, Position, Progress
+from torchdata.dataloader2._resume.track import ShortcutFailed
+from torchdata.dataloader2._resume.tracker import Tracker
 from torchdata.dataloader2._run import profile
 from torchdata.dataloader2._run.passes import Pass, call_each
-from torchdata.dataloader2._workers.protocol import Summary
-from torchdata.dataloader2._workers.source import WorkerSource
 from torchdata.dataloader2.graph.settings import fill_in_seeds, set_graph_random_seed
-from torchdata.dataloader2.graph.utils import is_pipe, is_stock, pipes_of
+from torchdata.dataloader2.graph.utils import is_pipe, pipes_of
 from torchdata.dataloader2.random import SeedGenerator, global_state
-from torchdata.dataloader2.random.global_state import GlobalState
-from torchdata.dataloader2.reading_service import DistributedReadingService
-from torchdata.dataloader2.reading_service.layout import hooks_of
-from torchdata.dataloader2.reading_service.sequential import is_built_in, members
+from torchdata.dataloader2.reading_service.layout import hooks_of, runner_of
+from torchdata.dataloader2.reading_service.sequential import is_built_in
 from torchdata.dataloader2.stats import Recorder
-
-
-class Epoch:
-    """One epoch's iterator, and the records from which its position is made."""
-
-    def __init__(self, seeds: EpochSeeds, generator: SeedGenerator, run: Pass, workers: WorkerSource | None) -> None:
-        self.seeds = seeds
-        # As the services have left it.
-        self.generator = generator
-        self.run, self.workers = run, workers
-        self.items: Iterator[Any] = iter(())
-        # Items yielded, those before a resume included.
-        self.count = self.resumed_at = 0
-        self.is_finished = False
-        self.origin = Origin()
-        self.first_globals: GlobalState = {}
-        self.grew = False
-        self.first_caches: tuple[int, ...] = ()
-
-    def position(self) -> Position:
-        if self.is_finished or not self.count:
-            return Position(self.origin)
-        if self.workers is not None and self.run.source is self.workers and not self.run.stages:
-            # The items come straight from the workers, which can then do the replay among themselves.
-            return Position(self.origin, self.count, workers=tuple(self.workers.progress(self.count)))
-        return Position(self.origin, self.count, replay.progress_in_main(self.run, self.count, self.first_globals))
-
-    def history_after(self, caches: tuple[int, ...]) -> tuple[PastEpoch, ...]:
-        """The epochs that formed the graph, given the memory caches that were loaded once this one was over."""
-        if any(after > before for after, before in zip(caches, self.first_caches, strict=False)):
-            return (*self.origin.history, PastEpoch(self.seeds, caches, self.first_globals))
-        return (*self.origin.history, PastEpoch(self.seeds, (), {})) if self.grew else self.origin.history
+from torchdata.datapipes._traits import is_stock
 
 
 class Engine:
-    def __init__(self, datapipe: Any, service: Any, recorder: Recorder | None) -> None:
+    def __init__(self, datapipe: Any, service: Any, recorder: Recorder | None, peers: Peers) -> None:
         self.datapipe = datapipe
-        self._service, self._recorder = service, recorder
-        self._ranked = [member for member in members(service) if isinstance(member, DistributedReadingService)]
-        self._carry = Carry(datapipe, hooks_of(service).values())
+        self._service, self._recorder, self._peers = service, recorder, peers
+        self._runner = runner_of(service, datapipe)
+        self._tracker = Tracker(datapipe, hooks_of(service).values())
+        # The last epoch that has started. It stays if the next one fails to.
         self.epoch: Epoch | None = None
+        # What a start that has failed had set out from. It may have changed the graph since.
+        self._attempted: Origin | None = None
+        self._warnings: set[str] = set()
 
-    def start(self, seeds: EpochSeeds, saved: Position | None = None, fast_forward: bool | None = None) -> Epoch:
-        """Start an epoch: at its first item, or where `saved` says."""
-        self.settle()
+    def start(self, seeds: EpochSeeds, origin: Origin | None = None) -> Epoch:
+        """Start an epoch on all ranks. `origin` is what a saved run had carried up to here."""
+        error = self._conclude(True)
+        last, start = self.epoch, origin if origin is not None else self.next_origin()
+        peers = self._peers.share_origin(start)
         try:
-            if saved is not None and (saved.origin or saved.items):
-                epoch = self._resume(seeds, saved, fast_forward)
+            if origin:
+                epoch = self._resume(seeds, Position(origin), None)
             else:
-                epoch = self._open(seeds)
-                epoch.run.open()
+                if self._attempted is not None:
+                    self._tracker.carry.restore(start.changes[0] if start.changes else {})
+                self._attempted = start
+                if last is not None and self._runner is not None and (past := last.as_past()):
+                    self._remember(last, past)
+                epoch = self._open(seeds, Position(start), kept=last.caches_kept if last else (), error=error)
         except Exception:
-            for service in self._ranked:
-                service._report_failure()
+            self._peers.report_failure()
             raise
-        epoch.items = epoch.run.finish()
+        return self._begun(epoch, peers)
+
+    def resume(self, seeds: EpochSeeds, saved: Position, fast_forward: bool | None, peers: Sequence[bytes]) -> Epoch:
+        """Go on with a saved epoch. The ranks have agreed on its seeds before, and need not be in step."""
+        try:
+            epoch = self._resume(seeds, saved, fast_forward)
+        except Exception:
+            self._peers.report_failure()
+            raise
+        return self._begun(epoch, peers)
+
+    def _begun(self, epoch: Epoch, peers: Sequence[bytes]) -> Epoch:
+        epoch.connect(self._peers, tuple(peers))
+        self.epoch, self._attempted = epoch, None
         return epoch
 
     def _resume(self, seeds: EpochSeeds, saved: Position, fast_forward: bool | None) -> Epoch:
-        callers = global_state.capture()
-        for past in saved.origin.history:
+        self._settle()
+        callers, history = global_state.capture(), saved.origin.history
+        for past in history:
             self._repeat(past)
-            self.settle()
-        if fast_forward is None and (saved.origin.history or not is_built_in(self._service)):
-            # A shortcut may fail, and then the epoch is started twice, which these must not see.
-            fast_forward = False
+        slow_because = None
+        if fast_forward is None and (history or not is_built_in(self._service)):
+            # If the shortcut fails, the epoch is started a second time, which a hook or a custom service would notice.
+            fast_forward, slow_because = False, "a hook, a memory cache or a custom reading service shapes the graph"
         datapipe = self.datapipe
         while True:
             global_state.restore(callers | saved.main.first_globals)
             try:
-                epoch = self._open(seeds, saved, fast_forward)
-                replay.replay_in_main(epoch.run, saved.main, fast_forward, callers)
-            except replay.ShortcutFailed:
-                self.settle()
+                epoch = self._open(seeds, saved, fast_forward, is_restored=True)
+                break
+            except ShortcutFailed:
+                self._settle()
                 self.datapipe, fast_forward = datapipe, False
-            else:
-                epoch.count = epoch.resumed_at = saved.items
-                return epoch
+                slow_because = (
+                    "an earlier stage draws from a global generator that the last maps use too. Give that stage a "
+                    "generator of its own"
+                )
+        epoch.arrive(callers)
+        _report_resume(epoch, saved, slow_because)
+        return epoch
+
+    def _remember(self, epoch: Epoch, past: PastEpoch) -> None:
+        """Have children that start later repeat this epoch."""
+        assert self._runner is not None
+        counts = past.caches[1:] or [0] * self._runner.children
+        orders = [Order(past.seeds.run, caches_wanted=count, is_legacy=past.is_legacy) for count in counts]
+        self._runner.remember(epoch.number, orders)
 
     def _repeat(self, past: PastEpoch) -> None:
+        """Run an epoch that changed the graph, as far as is needed to change it in the same way."""
         global_state.restore(past.first_globals)
         in_main, *in_children = past.caches or (0,)
         # Children fill their caches by themselves, unless the main process needs their items for one of its own.
-        needs_items = in_main > (self.epoch.run.loaded_caches() if self.epoch else 0)
-        epoch = self._open(past.seeds, caches=() if needs_items else in_children)
+        needs_items = in_main > self._tracker.loaded_caches().bit_count()
+        wanted = () if needs_items else in_children or [0]
+        epoch = self._open(past.seeds, Position(is_legacy=past.is_legacy), wanted=wanted)
         if needs_items:
-            epoch.run.open()
-            epoch.run.fill_caches(in_main)
-        elif in_children and epoch.workers is not None:
-            deque(epoch.workers, maxlen=0)
+            self._tracker.fill_caches(in_main)
+        if self._runner is not None:
+            if not needs_items:
+                self._runner.drain()
+            self._remember(epoch, past)
+        self._settle()
 
     def _open(
         self,
         seeds: EpochSeeds,
-        saved: Position | None = None,
+        saved: Position,
         fast_forward: bool | None = None,
-        caches: Sequence[int] = (),
+        *,
+        is_restored: bool = False,
+        kept: Sequence[int] = (),
+        wanted: Sequence[int] = (),
+        error: Exception | None = None,
     ) -> Epoch:
-        """Seed and reset the graph, which must have settled."""
-        last, self.epoch = self.epoch, None
-        changes = saved.origin.changes if saved else ()
-        if saved is not None:
-            self._carry.restore(changes[0] if changes else {})
-        own_changes, first_globals, old = self._carry.changes(), global_state.capture(), self.datapipe
+        """Seed and reset the graph, which must have settled, and bring every process to its part of `saved`."""
+        tracker, runner, changes = self._tracker, self._runner, saved.origin.changes
+
+        def changes_of(process: int) -> Any:
+            return changes[process] if process < len(changes) else {}
+
+        def order(process: int, progress: Progress) -> Order:
+            return Order(
+                seeds.run,
+                changes_of(process) if is_restored else None,
+                kept[process] if kept else None,
+                progress,
+                saved.cuts if process or runner is None else (),
+                fast_forward,
+                wanted[min(process, len(wanted)) - 1] if process and wanted else None,
+                saved.is_legacy,
+            )
+
+        tracker.prepare(order(0, saved.main))
+        first_globals, old = global_state.capture(), self.datapipe
         generator = SeedGenerator._from_state(seeds.generator)
         seeds = self._seed(generator, seeds)
+        if error is not None:
+            # Only now, when the other ranks have their seed and can be told.
+            raise error
         run = Pass(self.datapipe, None if self._recorder is None else profile.MAIN)
-        workers = next((pipe for pipe in run.pipes if type(pipe) is WorkerSource), None)
-        if workers is not None:
-            report = None if self._recorder is None else self._recorder.add
-            workers.begin(report, changes[1:], saved.workers if saved else (), fast_forward, caches)
-            # New workers have no past.
-            last = None if workers.are_new else last
-        started = [] if workers is None else workers.started
-        summaries = [Summary(own_changes, run.loaded_caches()), *(child.before for child in started)]
-        epoch = self.epoch = Epoch(seeds, generator, run, workers)
-        epoch.first_globals = first_globals
-        epoch.grew = self.datapipe is not old or any(child.grew for child in started)
-        epoch.first_caches = tuple(summary.loaded_caches for summary in summaries)
-        history = saved.origin.history if saved else last.history_after(epoch.first_caches) if last else ()
-        epoch.origin = _origin(history, summaries)
+        epoch = Epoch(seeds, generator, tracker, run, runner, saved, first_globals)
+        jumps = epoch.reads_workers and (bool(saved.workers) or not saved.items)
+        if saved.workers and not epoch.reads_workers and (saved.shares or saved.cuts):
+            raise shortcuts.cannot_seek()
+        if jumps and saved.workers and not saved.shares and not fast_forward:
+            jumps = not run.chain.steps or (fast_forward is None and not any(map(shortcuts.remembers, run.chain.steps)))
+        workers = saved.workers if jumps else ()
+        if runner is not None:
+            progress = [*workers, *[Progress()] * (runner.children - len(workers))]
+            orders = [(order(child, each), changes_of(child)) for child, each in enumerate(progress, 1)]
+            epoch.start_children(orders, None if self._recorder is None else self._recorder.add)
+        taken = sum(each.items for each in workers) if epoch.reads_workers else None
+        opening = tracker.open(run, order(0, saved.main), self.datapipe is not old, None, taken, jumps)
+        epoch.openings.insert(0, opening)
         return epoch
 
     def _seed(self, generator: SeedGenerator, seeds: EpochSeeds) -> EpochSeeds:
+        is_fresh = seeds.shared is None
         if self._service is None:
             if is_pipe(self.datapipe):
                 (set_graph_random_seed if seeds.is_seeded else fill_in_seeds)(self.datapipe, generator)
-            return seeds
-        for service in self._ranked:
-            service._known_seed = seeds.shared
-        if reset := self._service.initialize_iteration(generator):
-            self.datapipe = reset(self.datapipe)
-        generator._move_on()
-        return seeds._replace(shared=self._ranked[0]._shared_seed if self._ranked else None)
+        else:
+            self._peers.use_seed(seeds.shared)
+            if reset := self._service.initialize_iteration(generator):
+                self.datapipe = reset(self.datapipe)
+            generator._move_on()
+        shared = self._peers.shared_seed
+        run = seeds.run or (seeds.generator[0] if shared is None else shared, 0)
+        return seeds._replace(shared=shared, run=self._peers.first_run(run) if is_fresh else run)
 
-    def next_origin(self) -> Origin:
-        """What the finished epoch has left to the next."""
+    def finish(self) -> None:
+        """The epoch has run out."""
         epoch = self.epoch
         assert epoch is not None
-        summaries = [Summary(self._carry.changes(), epoch.run.loaded_caches())]
-        summaries += [] if epoch.workers is None else epoch.workers.summaries()
-        return _origin(epoch.history_after(tuple(summary.loaded_caches for summary in summaries)), summaries)
+        epoch.has_run_out = True
+        error = self._conclude(epoch.ends_together)
+        epoch.peers = self._peers.share_origin(self.next_origin()) if epoch.ends_together else ()
+        if error is not None:
+            raise error
+
+    def _conclude(self, with_peers: bool) -> Exception | None:
+        """End the epoch, and learn what it leaves to the next. A child's failure is returned, not raised."""
+        self._settle()
+        epoch, error = self.epoch, None
+        if epoch is not None and not epoch.is_finished:
+            try:
+                epoch.conclude()
+            except Exception as failure:
+                error = failure
+            epoch.peers = ()
+            for message in epoch.doubts():
+                self._warn(message)
+        # For the main process, the workers and the dispatcher: the caches that are loaded in all of them.
+        roles = [[], [], []] if epoch is None else epoch.roles()
+        common = [reduce(and_, (epoch.caches_kept[each] for each in role), -1) if epoch else -1 for role in roles]
+        common = self._peers.common_bits(common) if with_peers else common
+        if epoch is not None and epoch.keep_shared_caches(common):
+            self._warn(
+                "`in_memory_cache` has filled in some workers or ranks and not in others, after a `shuffle` that comes "
+                "before the sharding. Their shares would overlap, so it starts again. Shard first and shuffle after "
+                "the cache, or give it room for a whole share."
+            )
+        return error
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            warnings.warn(message, stacklevel=1)
+
+    def next_origin(self) -> Origin:
+        """What the epochs so far leave to the next. The last must be finished."""
+        if self._attempted is not None:
+            return self._attempted
+        own, epoch = self._tracker.carry.changes(), self.epoch
+        if epoch is None:
+            return Origin((), (own,))
+        past = epoch.as_past()
+        # Workers often hold equal values, and a pickle stores one object once.
+        one: dict[bytes | None, bytes | None] = {}
+        changes = [own, *(summary.changes for summary in epoch.summaries[1:])]
+        return Origin(
+            (*epoch.origin.history, past) if past else epoch.origin.history,
+            tuple({path: one.setdefault(value, value) for path, value in each.items()} for each in changes),
+        )
+
+    @property
+    def may_carry(self) -> bool:
+        """Whether the epoch under way may leave anything to the next, here or on another rank."""
+        epoch = self.epoch
+        return self._peers.has_memory or bool(epoch and (epoch.has_memory or epoch.origin or epoch.has_grown))
 
     def report(self) -> None:
-        if self.epoch is not None and self._recorder is not None:
-            self._recorder.add(self.epoch.run.news())
+        if self._recorder is not None:
+            self._recorder.add(self._tracker.run.news() or [])
 
-    def _close(self) -> Pass | None:
-        if self.epoch is None:
-            return None
-        if self.epoch.workers is not None:
-            self.epoch.workers.interrupt()
-        self.epoch.items = iter(())
-        self.epoch.run.close()
+    def _close(self) -> None:
+        if self._runner is not None:
+            self._runner.interrupt()
+        if self.epoch is not None:
+            self.epoch.items = iter(())
+        self._tracker.run.close()
         self.report()
-        return self.epoch.run
 
-    def settle(self) -> None:
-        """End the epoch, and wait until the graph is fit for another."""
-        if run := self._close():
-            run.settle()
+    def _settle(self) -> None:
+        """End the pass, and wait until the graph is fit for another."""
+        self._close()
+        self._tracker.close()
 
     def shutdown(self) -> None:
         self._close()
+        self._tracker.track.close()
         call_each(filter(is_stock, pipes_of(self.datapipe)), "shutdown")
 
 
-def _origin(history: tuple[PastEpoch, ...], summaries: list[Summary]) -> Origin:
-    # Workers often hold equal values, and a pickle stores one object once.
-    one: dict[bytes | None, bytes | None] = {}
-    changes = ({path: one.setdefault(value, value) for path, value in each.changes.items()} for each in summaries)
-    return Origin(history, tuple(changes))
+def _report_resume(epoch: Epoch, saved: Position, slow_because: str | None) -> None:
+    found = {described(path) for each in saved.origin.changes for path, value in each.items() if value is not None}
+    if found := {name for name in found if not name.endswith(DECLARED)}:
+        logger.warning(
+            "Resuming restores these variables, which earlier epochs had changed: %s. If one must not be restored, "
+            "such as a file descriptor, give its object `state_dict` and `load_state_dict`.",
+            ", ".join(sorted(found)),
+        )
+    reasons = [opening.slow_because for opening in epoch.openings]
+    if saved.items and slow_because and epoch.calls_functions:
+        reasons.append(slow_because)
+    if reason := next(filter(None, reasons), None):
+        logger.warning("Resuming replays the skipped items in full, because %s.", reason)

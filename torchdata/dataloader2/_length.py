@@ -10,12 +10,11 @@ from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 from torchdata.dataloader2._run.profile import stage_name
 from torchdata.dataloader2.graph.partition import dispatched_branch, replicable_branch, substitute
 from torchdata.dataloader2.graph.sharding import Dealt, give_share, sharding_points
-from torchdata.dataloader2.graph.utils import is_stock
-from torchdata.dataloader2.reading_service.layout import hooks_of, layout_of
-from torchdata.dataloader2.reading_service.sequential import is_built_in
+from torchdata.dataloader2.reading_service.layout import hooks_of, layout_of, ranked_members
+from torchdata.dataloader2.reading_service.sequential import is_built_in, members
 from torchdata.datapipes._base import Pipe
 from torchdata.datapipes._ranks import rank_and_world_size, require_distributed
-from torchdata.datapipes.iter import FullSync, LengthSetter
+from torchdata.datapipes._traits import is_stock, traits_of
 from torchdata.datapipes.utils.lengths import known_length
 from torchdata.datapipes.utils.topology import upstream_of
 
@@ -35,22 +34,29 @@ def loader_length(datapipe: Any, service: Any) -> int:
         raise _unknown(f"its reading service has a {name}", no_remedy)
     workers, is_distributed = layout_of(service)
     counter, world_size = _Counter(datapipe), rank_and_world_size()[1]
+    tells_workers = workers > 1 and any(getattr(member, "torch_worker_info", False) for member in members(service))
+    if tells_workers and not sharding_points(datapipe, _WORKERS) and dispatched_branch(datapipe) is None:
+        if (total := traits_of(datapipe).total) is None:
+            raise _unknown("with `torch_worker_info`, a pipe may divide the items among the workers unseen")
+        return total
     if not is_distributed:
-        if world_size > 1 and counter.is_synced and type(datapipe) is not LengthSetter:
+        if world_size > 1 and counter.is_synced and traits_of(datapipe).total is None:
             raise _unknown("`fullsync` cuts it to the other ranks' lengths")
         return counter.on_rank(datapipe, workers)
     try:
         require_distributed("`DistributedReadingService`")
     except RuntimeError as error:
         raise _unknown("the number of ranks is not known yet", str(error)) from None
-    points, lengths = sharding_points(datapipe, _RANKS), []
-    # Of stock sharding points, the last share is never longer than another.
-    ranks = range(world_size - 1 if all(map(is_stock, points)) else 0, world_size)
-    with counter.doubting(datapipe, points if world_size > 1 else []) as doubted:
+    ranked = ranked_members(service)[0]
+    points, (own, size), lengths = sharding_points(datapipe, _RANKS), ranked._place(), []
+    # Shares of torch's filter never grow with the rank. Any other sharding point is asked about each.
+    is_falling = all(is_stock(point) and not traits_of(point).seeks for point in points)
+    ranks = [own] if ranked._uneven == "keep" else [0, size - 1] if is_falling else range(size)
+    with counter.doubting(datapipe, points if size > 1 else []) as doubted:
         for rank in ranks:
-            with counter.sharded(points, world_size, rank, _RANKS):
+            with counter.sharded(points, size, rank, _RANKS):
                 lengths.append(counter.on_rank(doubted, workers))
-    return min(lengths)
+    return max(lengths) if ranked._uneven == "pad" else min(lengths)
 
 
 class _Sized(Dealt[Any]):
@@ -79,6 +85,12 @@ class _Doubted(Pipe[Any]):
         raise TypeError("its length cannot be had without reading the data")
 
 
+def _is_trusted(pipe: Any) -> bool:
+    """Whether the pipe's length is known to follow its input's, or to be a declared total."""
+    traits = traits_of(pipe)
+    return is_stock(pipe) or traits.count is not None or traits.total is not None
+
+
 def _after(datapipe: Any, dividers: list[Any]) -> Iterator[tuple[Any, list[Any]]]:
     """Each pipe downstream of one of `dividers`, with those of its inputs that are, or that divide."""
     divided = set(map(id, dividers))
@@ -91,9 +103,9 @@ def _after(datapipe: Any, dividers: list[Any]) -> Iterator[tuple[Any, list[Any]]
 class _Counter:
     def __init__(self, datapipe: Any) -> None:
         nodes = upstream_of(datapipe)
-        self.is_synced = any(isinstance(pipe, FullSync) for pipe, _ in nodes)
-        # A user's stage may remember the first length that it is asked for.
-        self._remembering = [pipe for pipe, inputs in nodes if inputs and not is_stock(pipe)]
+        self.is_synced = any(traits_of(pipe).syncs for pipe, _ in nodes)
+        # A stage that has not declared its `count` may remember the first length that it is asked for.
+        self._remembering = [pipe for pipe, inputs in nodes if inputs and not _is_trusted(pipe)]
 
     def _ask(self, pipe: Any) -> int | Exception:
         with _unchanged(self._remembering):
@@ -130,7 +142,7 @@ class _Counter:
         """Hide each length that a user's stage would give even with empty shares: it may be a share or the total."""
         with ExitStack() as edits:
             for pipe, fed_by in list(_after(datapipe, dividers)) if self._remembering else ():
-                if not is_stock(pipe) and (length := self._ask(pipe)):
+                if not _is_trusted(pipe) and (length := self._ask(pipe)):
                     with ExitStack() as emptied:
                         for source in fed_by:
                             emptied.enter_context(_replaced(pipe, source, _Sized(0)))
@@ -143,7 +155,7 @@ class _Counter:
         replicated = replicable_branch(datapipe) if workers else None
         if replicated is datapipe:
             return self._in_workers(datapipe, workers)
-        if type(datapipe) is LengthSetter:
+        if traits_of(datapipe).total is not None:
             return self._length(datapipe)
         with ExitStack() as edits:
             if replicated is not None:
@@ -151,7 +163,7 @@ class _Counter:
                 datapipe = edits.enter_context(_replaced(datapipe, replicated, _Sized(total)))
             for pipe, _ in upstream_of(datapipe) if self.is_synced else ():
                 # It has no length of its own; the shortest rank's is taken in the end.
-                if isinstance(pipe, FullSync) and isinstance(length := self._ask(pipe.datapipe), int):
+                if traits_of(pipe).syncs and isinstance(length := self._ask(pipe.datapipe), int):
                     datapipe = edits.enter_context(_replaced(datapipe, pipe, _Sized(length)))
             return self._length(datapipe)
 
@@ -178,7 +190,7 @@ class _Counter:
         """The last pipes after a sharding point that were given a `length`, which counts all workers' items."""
         found: dict[int, Any] = {}
         for pipe, _ in _after(datapipe, dividers):
-            if is_stock(pipe) and isinstance(vars(pipe).get("length"), int) and self._has_length(pipe):
+            if traits_of(pipe).total is not None:
                 for earlier, _ in upstream_of(pipe):
                     found.pop(id(earlier), None)
                 found[id(pipe)] = pipe
@@ -201,7 +213,12 @@ class _Counter:
 
 @contextmanager
 def _replaced(datapipe: Any, old: Any, new: Any) -> Iterator[Any]:
-    output = substitute(datapipe, old, new)
+    try:
+        output = substitute(datapipe, old, new)
+    except RuntimeError as error:
+        substitute(datapipe, new, old)
+        # `list(loader)` puts up with nothing but a TypeError.
+        raise _unknown("an input cannot be swapped for a stand-in", str(error)) from None
     try:
         yield output
     finally:

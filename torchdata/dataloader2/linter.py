@@ -1,13 +1,18 @@
 """Checks a graph for common mistakes."""
 
 import warnings
+from typing import Any
 
 from torchdata.dataloader2.graph import DataPipe
 from torchdata.dataloader2.graph.sharding import is_sharding_point
-from torchdata.dataloader2.graph.utils import is_pipe
-from torchdata.datapipes.iter import Cycler, ShardingFilter, Shuffler
+from torchdata.dataloader2.graph.utils import has_method, is_pipe
+from torchdata.dataloader2.random.later_passes import is_shuffle
 from torchdata.datapipes.iter.items.grouping import warn_of_wrong_group_keys
 from torchdata.datapipes.utils.topology import upstream_of
+
+
+def _is_shuffle(pipe: Any) -> bool:
+    return has_method(pipe, "set_seed") and has_method(pipe, "set_shuffle")
 
 
 def _warn_of_mistakes(datapipe: object) -> None:
@@ -20,9 +25,9 @@ def _check_shuffle_before_sharding(datapipe: DataPipe) -> bool:
     """Whether every way into every `sharding_filter` has a `shuffle`, so that each epoch makes new shards."""
     shuffled: set[int] = set()
     for pipe, inputs in upstream_of(datapipe):
-        if isinstance(pipe, Shuffler) or (inputs and shuffled.issuperset(map(id, inputs))):
+        if _is_shuffle(pipe) or (inputs and shuffled.issuperset(map(id, inputs))):
             shuffled.add(id(pipe))
-        elif isinstance(pipe, ShardingFilter):
+        elif is_sharding_point(pipe) and inputs:
             return False
     return True
 
@@ -35,11 +40,11 @@ def _warn_of_reshuffled_shards(datapipe: DataPipe) -> None:
     cycled: set[int] = set()
     for pipe, inputs in upstream_of(datapipe):
         shufflers = passed[id(pipe)] = set().union(*(passed.get(id(source), ()) for source in inputs))
-        if isinstance(pipe, Shuffler) and pipe._enabled:
+        if is_shuffle(pipe):
             shufflers.add(id(pipe))
         elif is_sharding_point(pipe):
             sharded |= shufflers
-        elif isinstance(pipe, Cycler) and pipe.count not in (0, 1):
+        elif hasattr(type(pipe), "_on_pass") and pipe.count not in (0, 1):
             cycled |= shufflers
     if sharded & cycled:
         warnings.warn(

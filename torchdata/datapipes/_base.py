@@ -71,7 +71,7 @@ class Stage(Pipe[T_co]):
         super().__init_subclass__(**options)
         # Not on every stage: programs take a `__len__` method as a sign that `len` will answer.
         if sized and "declare_traits" in vars(cls) and not hasattr(cls, "__len__"):
-            cls.__len__ = _declared_length  # type: ignore[attr-defined]
+            cls.__len__ = _declared_length  # type: ignore[method-assign, assignment]
 
     def process_items(self, items: Iterable[Any]) -> Iterator[T_co]:
         """A generator over `items`, which may be a one-shot iterator and has no length."""

@@ -1,12 +1,17 @@
 """What pipes and loaders need from `torch.distributed`."""
 
+import math
 import os
+import zlib
+from collections import Counter
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from torchdata.datapipes._torch import default_store
 
 
 def _is_initialized() -> bool:
@@ -36,29 +41,95 @@ def require_distributed(needed_by: str) -> None:
         )
 
 
+def ranks_of(process_group: Any) -> tuple[int, ...]:
+    """The ranks of a group that this process belongs to, in the group's order."""
+    if not isinstance(process_group, dist.ProcessGroup):
+        raise TypeError(
+            f"`process_group` must be a ProcessGroup that this rank belongs to, such as `mesh.get_group('dp')`, but "
+            f"got {process_group!r}."
+        )
+    return tuple(dist.get_process_group_ranks(process_group))
+
+
+def place_among(ranks: tuple[int, ...] | None) -> tuple[int, int]:
+    """This rank's number among `ranks`, and how many they are. None stands for all."""
+    rank, world_size = rank_and_world_size()
+    return (rank, world_size) if ranks is None else (ranks.index(rank), len(ranks))
+
+
+# How many groups this process has made of each set of ranks. All of a set's members make them in the same order.
+_groups_made: Counter[tuple[int, ...]] = Counter()
+# Kept here as torch keeps its own: a fork that dropped its copy would wait for threads that it does not have.
+_own_handles: list[Any] = []
+
+
 class Group:
-    """A gloo group of all ranks, so that our messages do not mix with the model's. All ranks make each call."""
+    """A gloo group of our own, so that our messages do not mix with the model's. All its ranks make each call."""
 
-    def __init__(self, timeout: float) -> None:
-        self._handle: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
-        # It outlives the handle. Were gloo's thread the last to hold it, torch 2.0 would deadlock in `close`.
-        self._value = torch.zeros(1, dtype=torch.int64, device="cpu")
-        self._pid = os.getpid()
+    def __init__(self, timeout: float, ranks: tuple[int, ...] | None = None) -> None:
+        self.rank, self.size = place_among(ranks)
+        self._timeout, self._pid, self._is_torchs = timeout, os.getpid(), ranks is None
+        limit = timedelta(seconds=timeout)
+        if ranks is None:
+            self._handle: Any = dist.new_group(backend="gloo", timeout=limit)
+        else:
+            # `new_group` would wait for the ranks outside the group, which may have no loader.
+            _groups_made[ranks] += 1
+            name = f"torchdata/{zlib.crc32(repr(ranks).encode())}/{ranks[0]}/{_groups_made[ranks]}"
+            self._handle = dist.ProcessGroupGloo(dist.PrefixStore(name, default_store()), self.rank, self.size, limit)
+            _own_handles.append(self._handle)
+        # The last call's tensors. Were gloo's thread the last to hold one, torch 2.0 would deadlock in `close`.
+        self._held: Any = None
 
-    def lowest(self, value: int) -> int:
-        """The lowest of all ranks' values."""
-        dist.all_reduce(self._value.fill_(value), dist.ReduceOp.MIN, self._handle)
-        return int(self._value)
+    def _call(self, operation: str, *arguments: Any) -> None:
+        self._held = arguments
+        try:
+            getattr(self._handle, operation)(*arguments).wait()
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"Another rank has died, has left, or did not answer within {self._timeout} seconds."
+            ) from error
+
+    def lowest(self, values: Any) -> list[int]:
+        """For each of the values, the lowest over all ranks."""
+        tensor = torch.as_tensor(values, dtype=torch.int64, device="cpu")
+        self._call("allreduce", tensor, dist.ReduceOp.MIN)
+        return tensor.tolist()
 
     def first_seed(self, seed: int) -> int:
-        """Rank 0's seed."""
-        return broadcast_seed(seed, self._handle, self._value)
+        """The first rank's seed."""
+        # torch has no unsigned 64-bit type that gloo can send.
+        return self.lowest([seed - 2**63 if self.rank == 0 else 2**63 - 1])[0] + 2**63
+
+    def broadcast(self, data: bytes, source: int) -> bytes:
+        """The `data` of the rank with this number in the group."""
+        size = -self.lowest([-len(data) if self.rank == source else 0])[0]
+        tensor = _padded(data if self.rank == source else b"", size)
+        self._call("broadcast", tensor, source)
+        return tensor.numpy()[:size].tobytes()
+
+    def gather(self, data: bytes, most_bytes: float = math.inf) -> list[bytes]:
+        """Each rank's `data`; or nothing, if all together are longer than `most_bytes`."""
+        sizes = [-size for size in self.lowest([-len(data) if rank == self.rank else 0 for rank in range(self.size)])]
+        if sum(sizes) > most_bytes:
+            return []
+        tensors = [_padded(b"", max(sizes)) for _ in sizes]
+        self._call("allgather", tensors, _padded(data, max(sizes)))
+        return [tensor.numpy()[:size].tobytes() for tensor, size in zip(tensors, sizes, strict=True)]
 
     def close(self) -> None:
-        if os.getpid() == self._pid and _is_initialized():
+        if os.getpid() != self._pid:
+            return
+        if not self._is_torchs:
+            _own_handles.remove(self._handle)
+        elif _is_initialized():
             # The user may have destroyed all groups and started anew; the error's type depends on the torch version.
             with suppress(ValueError, RuntimeError):
                 dist.destroy_process_group(self._handle)
+
+
+def _padded(data: bytes, size: int) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data).ljust(size + 1, b"\0"), dtype=torch.uint8)
 
 
 def broadcast_seed(seed: int, process_group: Any, buffer: torch.Tensor) -> int:

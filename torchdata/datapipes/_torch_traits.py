@@ -13,7 +13,7 @@ from torch.utils.data import DataChunk
 from torch.utils.data.datapipes import iter as pipes
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from torchdata.datapipes._torch import ForkContainer
+from torchdata.datapipes._torch import ChildDataPipe, ForkContainer
 
 Items = Iterable[Any]
 # Keyword arguments of `Traits`.
@@ -31,6 +31,24 @@ def same_count(count: int) -> int:
 
 def unhooked_iter(pipe: Any) -> Items:
     return type(pipe).__iter__.__wrapped__(pipe)
+
+
+def pipe_name(pipe: Any) -> str:
+    """The pipe's class as users know it: "Mapper", or "Forker[0]" for a branch."""
+    if not reads_by_iterating(pipe):
+        return f"{pipe_name(pipe.main_datapipe).lstrip('_')}[{pipe.instance_id}]"
+    return type(pipe).__name__.replace("IterDataPipe", "")
+
+
+def reads_by_iterating(pipe: Any) -> bool:
+    """False for a branch of a fork, which calls into the container that the branches share."""
+    return ChildDataPipe not in type(pipe).__mro__
+
+
+def drop_buffer(pipe: Any) -> None:
+    """Empty a shuffle's buffer after a pass. Its own `reset` may come only once other buffers have filled."""
+    if pipes.Shuffler in type(pipe).__mro__:
+        pipe._buffer = []
 
 
 def _unhooked(stage: Any, items: Items, **overrides: Any) -> Items:
@@ -145,8 +163,10 @@ TORCH_TRAITS: dict[type, Callable[[Any], Fields]] = {
     pipes.Batcher: _batcher,
     pipes.Collator: lambda pipe: _stage(pipe, _mapped, count=same_count, functions=(pipe.fn,)),
     pipes.Concater: _joiner,
-    pipes.FileLister: lambda pipe: {"lists": True, "settings": {}},
-    pipes.FileOpener: lambda pipe: _stage(pipe, count=same_count, opens=True),
+    pipes.FileLister: lambda pipe: {"lists": True, "total": None if pipe.length == -1 else pipe.length, "settings": {}},
+    pipes.FileOpener: lambda pipe: _stage(
+        pipe, count=same_count, opens=True, total=None if pipe.length == -1 else pipe.length
+    ),
     pipes.Filter: lambda pipe: _stage(pipe, _filtered, drops=True, changes=False, functions=(pipe.filter_fn,)),
     pipes.IterableWrapper: _wrapper,
     pipes.Mapper: lambda pipe: _stage(pipe, _mapped, count=same_count, functions=(pipe.fn,)),

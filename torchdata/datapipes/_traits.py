@@ -32,9 +32,12 @@ class Traits:
         in_order: it calls its functions on one item after another.
         functions: the user's functions that it calls.
         settings: the arguments that fix the order of its items, as numbers. A checkpoint does not fit other values.
+        syncs: it ends the pass on all ranks together.
         total: the length that the user has declared for its output, over all workers.
         lists: it lists data, such as file names, at little cost and with no side effect.
         opens: it turns each name into a (name, stream) pair.
+        groups: `groups(pairs)` is the body of a reader of files, split into one iterator for each (name, stream) pair.
+        fuses: `fuses(reader)` is the `groups` of such a reader and this stage together, or None.
         seeks: it is a source that can start anywhere, through `seek`, `position` and `fingerprint`.
     """
 
@@ -51,9 +54,12 @@ class Traits:
     in_order: bool = True
     functions: tuple[Callable[..., Any], ...] = ()
     settings: Mapping[str, Any] | None = field(default=None, hash=False)
+    syncs: bool = False
     total: int | None = None
     lists: bool = False
     opens: bool = False
+    groups: Callable[[Iterable[Any]], Iterable[Iterable[Any]]] | None = None
+    fuses: Callable[[Any], Any] | None = None
     seeks: bool = False
 
     @property
@@ -68,11 +74,12 @@ def traits_of(pipe: Any) -> Traits:
     >>> traits_of(IterableWrapper(range(5)).batch(2)).count(5)
     3
     """
-    declare, is_inherited, is_stage = _declaration(type(pipe))
+    declare, is_inherited, is_stage = _declaration(type(pipe))  # type: ignore[arg-type]
     traits = Traits() if declare is None else declare(pipe)
     if not is_inherited:
         # What calls for care is kept: the subclass probably still does it.
-        traits = Traits(repeats=traits.repeats, reads_ahead=traits.reads_ahead, functions=traits.functions)
+        kept = ("repeats", "reads_ahead", "syncs", "functions")
+        traits = Traits(**{name: getattr(traits, name) for name in kept})
     if is_stage and traits.body is None:
         return replace(traits, input=pipe.input_name, body=pipe.process_items)
     return traits
@@ -95,6 +102,8 @@ def _declaration(cls: type) -> tuple[Callable[[Any], Traits] | None, bool, bool]
         if "declare_traits" in vars(base) or base in TORCH_TRAITS:
             declare = vars(base).get("declare_traits") or (lambda pipe, base=base: Traits(**TORCH_TRAITS[base](pipe)))
             return declare, not any(hasattr(base, name) for name in defined - _HARMLESS), is_stage
+        if base.__module__.startswith("torchdata."):
+            continue  # Our own subclasses declare anew where they differ.
         defined.update(
             name
             for name, value in vars(base).items()

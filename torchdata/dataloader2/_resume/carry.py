@@ -1,121 +1,228 @@
 """What users' pipes and functions carry from one epoch into the next: a counter, a generator, a list that is reordered.
 
-A resumed loader starts from the graph as it was built, so it has to be told what earlier epochs changed.
+A resumed loader starts from the graph as it was built, so it has to be told what earlier epochs changed. An object with
+`state_dict` and `load_state_dict` is asked. Any other is searched for variables.
 """
 
 import collections
 import enum
 import functools
+import itertools
 import types
 import warnings
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torchdata.dataloader2._resume.values import MAX_BYTES, Encoded, TooLarge, decode, encode
-from torchdata.dataloader2.graph.utils import is_pipe, is_stock
+import torch
+
+from torchdata.dataloader2._resume import values
+from torchdata.dataloader2._resume.values import Encoded, TooLarge
+from torchdata.dataloader2.graph.references import slot_descriptors, slots_of
+from torchdata.dataloader2.graph.utils import is_pipe
 from torchdata.datapipes._torch import ITERATION_ATTRIBUTES
+from torchdata.datapipes._torch_traits import pipe_name
+from torchdata.datapipes._traits import is_stock, traits_of
 from torchdata.datapipes.utils.topology import upstream_of
 
-# The way from a pipe or hook, by its number, to one variable.
+# The way to one variable from a pipe or hook. Format 1 gives that by its number, and format 2 by its name.
 Path = tuple[Any, ...]
-# The pickled value of each variable that has changed; None if it is too large to save.
+# The pickled value of each variable that has changed; None if it could not be saved.
 Changes = dict[Path, bytes | None]
+
+# The last step in the path of a declared state.
+DECLARED = "state_dict()"
 
 _MAX_VARIABLES = 10_000
 _MAX_DEPTH = 6
 # A container that holds more objects than this is data, and is not searched for variables.
 _MAX_SEARCHED = 64
+# So many entries stand for a container that is too large to save.
+_SAMPLE = 256
 
-_NONE = encode(None)
-_UNSET = {_NONE, encode(False), encode(True), encode("")}
+_NONE = values.encode(None)
+_UNSET = {_NONE, values.encode(False), values.encode(True), values.encode("")}
+
+
+def declares_state(owner: Any) -> bool:
+    cls = type(owner)
+    # What a module inherits gives its weights, and is silent on a counter or a generator.
+    asks = getattr(cls, "state_dict", None)
+    return callable(asks) and asks is not torch.nn.Module.state_dict and callable(getattr(cls, "load_state_dict", None))
+
+
+def described(path: Path) -> str:
+    root = path[0].partition(" ")[0] if isinstance(path[0], str) else f"pipe {path[0]}"
+    return ".".join([root, *map(str, path[1:])])
+
+
+def _roots(datapipe: Any, hooks: Iterable[Any]) -> dict[int, Any]:
+    pipes = [pipe for pipe, _ in upstream_of(datapipe)] if is_pipe(datapipe) else []
+    roots = [*enumerate(pipes), *((-1 - number, hook) for number, hook in enumerate(hooks))]
+    return {number: root for number, root in roots if _may_change(root)}
+
+
+def may_carry(datapipe: Any, hooks: Iterable[Any]) -> bool:
+    return bool(_roots(datapipe, hooks))
 
 
 class Carry:
     """The variables of a graph and its hooks, compared with their values when this object was made."""
 
     def __init__(self, datapipe: Any, hooks: Iterable[Any] = ()) -> None:
-        pipes = [pipe for pipe, _ in upstream_of(datapipe)] if is_pipe(datapipe) else []
-        roots = [*enumerate(pipes), *((-1 - number, hook) for number, hook in enumerate(hooks))]
-        self._roots = {number: root for number, root in roots if _may_change(root)}
-        self._first = self._read()
+        self._roots: dict[str, Any] = {}
+        self._names: dict[int, str] = {}
+        seen: collections.Counter[str] = collections.Counter()
+        for number, root in _roots(datapipe, hooks).items():
+            seen[kind := _kind(root)] += 1
+            name = self._names[number] = f"{kind} {seen[kind]}"
+            self._roots[name] = root
+        # For each large container: something to compare it with, and its encoded form.
+        self._tables: dict[Path, tuple[Any, Encoded]] = {}
+        self._first = self._read(self._roots)
 
     def __bool__(self) -> bool:
         return bool(self._roots)
 
-    def changes(self) -> Changes:
-        now = self._read()
-        # Objects made since the start, such as connections: a new process makes its own.
-        made = {path for path, value in now.items() if _is_object(value) and not _is_object(self._first.get(path, b""))}
-        # A flag beside one, or a name for it, says that it is there, and in a new process it is not.
-        set_up = {path[:-1] for path in made}
+    def _only(self, root: Any) -> dict[str, Any]:
+        return self._roots if root is None else {name: each for name, each in self._roots.items() if each is root}
+
+    def changes(self, only: Any = None) -> Changes:
+        now = self._read(self._only(only))
+        # Objects made since the start, such as connections. A new process makes its own.
+        made = {path for path, value in now.items() if value is None and self._first.get(path, b"") is not None}
+        # A flag such as `is_open` beside such an object must stay unset, or the new process would not make it.
+        set_up = {path[:-1] for path in made} | {path[:-1] for path in now if self._has_loaded(path, now[path])}
         changes: Changes = {}
         for path, value in now.items():
             first = self._first.get(path, _NONE)
-            if value == first or any(path[:length] in made for length in range(2, len(path))):
+            if value is None or value == first or any(path[:length] in made for length in range(2, len(path))):
                 continue
-            if isinstance(value, bytes) and not (path[:-1] in set_up and first in _UNSET):
-                changes[path] = value
-            elif isinstance(value, TooLarge) and isinstance(first, TooLarge):
+            if isinstance(value, TooLarge):
                 changes[path] = None
+            elif not (path[:-1] in set_up and first in _UNSET):
+                changes[path] = value
         return changes
 
-    def restore(self, changes: Changes) -> None:
+    def _has_loaded(self, path: Path, value: Encoded) -> bool:
+        return isinstance(value, TooLarge) and isinstance(self._first.get(path, _NONE), bytes)
+
+    def reader(self, pipe: Any, is_declared: bool) -> Callable[[], Changes] | None:
+        """A function that gives the changes of one pipe, to be called after each item; None if it has no variables."""
+        if not self._only(pipe):
+            return None
+        calls, due, is_changing = itertools.count(), 0, is_declared
+        at_start = self.changes(pipe)
+
+        def read() -> Changes:
+            # Most objects only hold their settings. They are searched at growing distances, until one has changed.
+            nonlocal due, is_changing
+            if not is_changing and (call := next(calls)) < due:
+                return at_start
+            now = self.changes(pipe)
+            if not is_changing:
+                due, is_changing = call + 1 + call // 8, now != at_start
+            return now
+
+        return read
+
+    def differing(self, before: Changes, after: Changes) -> tuple[str, ...]:
+        """The names of users' variables that are not the same in both."""
+        paths = (path for path in before | after if before.get(path, b"") != after.get(path, b""))
+        return tuple(described(path) for path in paths if path[1] not in getattr(self._roots[path[0]], "_carried", ()))
+
+    def restore(self, changes: Changes, only: Any = None) -> None:
         """Give each variable its value from `changes`, or else its first one."""
-        now = self._read()
-        wanted = {path: value for path, value in self._first.items() if isinstance(value, bytes)} | changes
+        roots = self._only(only)
+        now = self._read(roots)
+        wanted: Changes = {path: v for path, v in self._first.items() if isinstance(v, bytes) and path[0] in roots}
+        wanted |= {(self._names.get(path[0], path[0]), *path[1:]): value for path, value in changes.items()}
         for path, value in wanted.items():
+            if value is not None and value == now.get(path):
+                continue
+            owner = functools.reduce(lambda owner, key: _parts(owner).get(key), path[1:-1], roots.get(path[0]))
             if value is None:
-                root = type(self._roots.get(path[0])).__name__
-                warnings.warn(
-                    f"{root}.{'.'.join(map(str, path[1:]))} had changed in earlier epochs, but is over "
-                    f"{MAX_BYTES} bytes and was not saved. The resumed run may differ from the saved one.",
-                    stacklevel=2,
-                )
-            elif value != now.get(path):
-                owner = functools.reduce(
-                    lambda owner, key: _parts(owner).get(key), path[1:-1], self._roots.get(path[0])
-                )
-                _assign(owner, path[-1], decode(value, _parts(owner).get(path[-1])))
+                _warn_lost(path, "was not saved: it is over 1 MiB, or `save_graph=False` left it out")
+            elif owner is None or (path[-1] == DECLARED and not declares_state(owner)):
+                _warn_lost(path, "is no longer in the pipeline")
+            elif path[-1] == DECLARED:
+                owner.load_state_dict(values.decode(value))
+            else:
+                _assign(owner, path[-1], values.decode(value, _parts(owner).get(path[-1])))
 
-    def _read(self) -> dict[Path, Encoded]:
+    def _read(self, roots: dict[str, Any]) -> dict[Path, Encoded]:
         seen: set[int] = set()
-        found = (entry for number, root in self._roots.items() for entry in _variables(root, (number,), seen))
-        return dict(entry for entry, _ in zip(found, range(_MAX_VARIABLES), strict=False))
+        found = (entry for name, root in roots.items() for entry in self._variables(root, (name,), seen))
+        return dict(itertools.islice(found, _MAX_VARIABLES))
+
+    def _variables(self, owner: Any, path: Path, seen: set[int]) -> Iterator[tuple[Path, Encoded]]:
+        if id(owner) in seen or len(path) > _MAX_DEPTH:
+            return
+        seen.add(id(owner))
+        if declares_state(owner):
+            yield (*path, DECLARED), values.encode_declared(owner.state_dict())
+            return
+        for key, value in _parts(owner).items():
+            if not is_pipe(value):
+                pickled = self._encoded((*path, key), value)
+                yield (*path, key), pickled
+                if pickled is None:
+                    yield from self._variables(value, (*path, key), seen)
+
+    def _encoded(self, path: Path, value: Any) -> Encoded:
+        """A table of rows is pickled once. After that, it is compared with a copy until it changes."""
+        if type(value) not in (list, tuple, dict, set) or len(value) <= _MAX_SEARCHED:
+            return values.encode(value)
+        if path in self._tables:
+            copy, encoded = self._tables[path]
+            try:
+                if copy == _comparable(value, encoded):
+                    return encoded
+            except Exception:  # Arrays do not compare to a bool.
+                pass
+        encoded = values.encode(value)
+        if isinstance(encoded, TooLarge):
+            sample = _comparable(value, encoded)
+            stored = values.encode(sample)
+            copy = values.decode(stored) if isinstance(stored, bytes) else sample
+            # The checksum of the start alone would miss a change further on.
+            encoded = TooLarge(zlib.crc32(stored if isinstance(stored, bytes) else b"", encoded.checksum_of_start))
+            self._tables[path] = copy, encoded
+        elif encoded is not None:
+            self._tables[path] = _comparable(values.decode(encoded), encoded), encoded
+        return encoded
 
 
-def _is_object(value: Encoded) -> bool:
-    return not isinstance(value, bytes)
+def _comparable(table: Any, encoded: Encoded) -> Any:
+    """The table in a form that is equal only if its order is too; a sample of it, if it is too large."""
+    entries = table.items() if type(table) is dict else table
+    if not isinstance(encoded, TooLarge):
+        return list(entries) if type(table) is dict else table
+    is_indexed = type(table) in (list, tuple)
+    return len(table), list(table[:: len(table) // _SAMPLE + 1] if is_indexed else itertools.islice(entries, _SAMPLE))
 
 
-def _variables(owner: Any, path: Path, seen: set[int]) -> Iterator[tuple[Path, Encoded]]:
-    if id(owner) in seen or len(path) > _MAX_DEPTH:
-        return
-    seen.add(id(owner))
-    for key, value in _parts(owner).items():
-        if not is_pipe(value):
-            pickled = encode(value)
-            yield (*path, key), pickled
-            if pickled is None:
-                yield from _variables(value, (*path, key), seen)
+def _warn_lost(path: Path, reason: str) -> None:
+    warnings.warn(
+        f"{described(path)} had changed in earlier epochs, but {reason}. The resumed run may differ from the saved "
+        f"one. To decide what is saved, give its object `state_dict` and `load_state_dict`.",
+        stacklevel=1,
+    )
+
+
+def _kind(root: Any) -> str:
+    """A name for a pipe or hook that stays the same when other stages are added, and that gives away no code."""
+    functions = traits_of(root).functions if is_pipe(root) else (root,)
+    while any(isinstance(fn, functools.partial) for fn in functions):
+        functions = tuple(getattr(fn, "func", fn) if isinstance(fn, functools.partial) else fn for fn in functions)
+    names = "".join(getattr(fn, "__name__", type(fn).__name__) for fn in functions)
+    return f"{pipe_name(root) if is_pipe(root) else 'hook'} {zlib.crc32(names.encode()):x}"
 
 
 def _parts(owner: Any) -> dict[Any, Any]:
     """The values that `owner` holds, by name or index."""
-    if is_pipe(owner):
-        state = vars(owner).copy()
-        if not is_stock(owner):
-            return {name: value for name, value in state.items() if name not in ITERATION_ATTRIBUTES}
-        carried = getattr(type(owner), "_carried", ())
-        return {
-            name: value
-            for name, value in state.items()
-            if name in carried or (not name.startswith("_") and not is_pipe(value) and _may_change(value))
-        }
-    if isinstance(owner, (list, tuple, dict)):
-        if len(owner) > _MAX_SEARCHED:
-            return {}
-        entries = owner.items() if isinstance(owner, dict) else enumerate(owner)
-        return {key: value for key, value in list(entries) if type(key) in (str, int)}
+    if isinstance(owner, (type, types.ModuleType, enum.Enum)):
+        return {}
     if isinstance(owner, functools.partial):
         return {name: getattr(owner, name) for name in ("func", "args", "keywords")}
     if isinstance(owner, types.MethodType):
@@ -124,18 +231,41 @@ def _parts(owner: Any) -> dict[Any, Any]:
         return dict(enumerate(owner.__closure__ or ()))
     if isinstance(owner, types.CellType):
         return {"cell_contents": owner.cell_contents} if owner != types.CellType() else {}
-    if isinstance(owner, (type, types.ModuleType, enum.Enum)):
-        return {}
-    return dict(getattr(owner, "__dict__", ()))
+    parts: dict[Any, Any] = dict(getattr(owner, "__dict__", ()))
+    if is_pipe(owner) and is_stock(owner):
+        carried = getattr(type(owner), "_carried", ())
+        return {
+            name: value
+            for name, value in parts.items()
+            if name in carried or (not name.startswith("_") and name != "reset" and _is_users(value))
+        }
+    parts.update((slot.__name__, value) for slot, value in slots_of(owner))
+    if is_pipe(owner):
+        # What torch's pipes and ours keep while they run is none of a subclass's business.
+        left_out = {*ITERATION_ATTRIBUTES, *getattr(owner, "_run_state", ())}
+        if any(is_stock(cls) and "set_shuffle" in vars(cls) for cls in type(owner).__mro__):
+            left_out |= {"_buffer", "_rng", "_seed", "reset"}
+        return {name: value for name, value in parts.items() if name not in left_out}
+    if isinstance(owner, (list, tuple, dict)):
+        parts = {"__dict__": vars(owner)} if hasattr(owner, "__dict__") else {}
+        entries = () if len(owner) > _MAX_SEARCHED else owner.items() if isinstance(owner, dict) else enumerate(owner)
+        parts.update((key, value) for key, value in list(entries) if type(key) in (str, int))
+    return parts
+
+
+def _is_users(value: Any) -> bool:
+    return not is_pipe(value) and _may_change(value)
 
 
 def _may_change(value: Any) -> bool:
-    """Whether this is a user's pipe, object or closure, or holds one. Containers count as data."""
-    if isinstance(value, (list, tuple, dict, type, types.ModuleType, enum.Enum)):
+    """Whether this is a user's pipe, object or closure, or holds one. Containers that cannot be called are data."""
+    if isinstance(value, (type, types.ModuleType, enum.Enum)):
         return False
+    if isinstance(value, (list, tuple, dict)):
+        return callable(value)
     if isinstance(value, types.FunctionType) or (is_pipe(value) and is_stock(value)):
         return bool(_parts(value))
-    return hasattr(value, "__dict__")
+    return hasattr(value, "__dict__") or (callable(value) and hasattr(type(value), "__slots__"))
 
 
 def _assign(owner: Any, key: Any, value: Any) -> None:
@@ -146,6 +276,8 @@ def _assign(owner: Any, key: Any, value: Any) -> None:
     if type(old) is type(value) and isinstance(old, (list, dict, set, collections.deque)):
         old.clear()
         getattr(old, "update" if isinstance(old, (dict, set)) else "extend")(value)
+    elif any(slot.__name__ == key for slot in slot_descriptors(owner)):
+        object.__setattr__(owner, key, value)
     elif isinstance(owner, (list, dict)):
         owner[key] = value
     elif isinstance(owner, types.CellType):

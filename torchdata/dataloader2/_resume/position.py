@@ -1,11 +1,17 @@
-"""Where a loader is: enough to start an epoch again, and to find the same item in it."""
+"""The records of where a loader is. Checkpoints store them as plain tuples, so fields are only ever appended."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torchdata.dataloader2._resume.carry import Changes
-from torchdata.dataloader2._resume.replay import Progress
 from torchdata.dataloader2.random.global_state import GlobalState
 from torchdata.dataloader2.random.seed_generator import SeedState
+
+# What was counted along the pipeline, by name; see `gauges.py`.
+Readings = dict[str, Any]
+# For each reader of shards, by name: how many items each finished shard gave.
+Ledgers = dict[str, tuple[int, ...]]
+# For each layout that an epoch has run under: the samples consumed from each share of a source that seeks.
+Cuts = tuple[tuple[int, ...], ...]
 
 
 class EpochSeeds(NamedTuple):
@@ -16,6 +22,8 @@ class EpochSeeds(NamedTuple):
     is_seeded: bool
     # What the ranks agreed on, if they have yet.
     shared: int | None = None
+    # The first epoch's seed, and the number of epochs since. None until the first has started.
+    run: tuple[int, int] | None = None
 
 
 class PastEpoch(NamedTuple):
@@ -25,6 +33,8 @@ class PastEpoch(NamedTuple):
     # How many memory caches were loaded after it, in each process. Empty if none filled in it.
     caches: tuple[int, ...]
     first_globals: GlobalState
+    # Whether it began under format 1, whose later passes were seeded in another way.
+    is_legacy: bool = True
 
 
 class Origin(NamedTuple):
@@ -38,11 +48,108 @@ class Origin(NamedTuple):
         return bool(self.history) or any(self.changes)
 
 
+class Mark(NamedTuple):
+    """What a process needs to go on after so many items without having decoded them."""
+
+    items: int
+    # The global random generators that had changed since the epoch's start. None if a thread may have run ahead.
+    generators: GlobalState | None
+    # None in format 1.
+    readings: Readings | None = None
+
+
+class Progress(NamedTuple):
+    """How far one process had come."""
+
+    items: int = 0
+    # The last mark up to there.
+    mark: Mark | None = None
+    # In the main process, where nothing seeds them: the first state of the global generators that matter.
+    first_globals: GlobalState = {}  # noqa: RUF012
+    ledgers: Ledgers = {}  # noqa: RUF012
+
+    @property
+    def readings(self) -> Readings:
+        return (self.mark and self.mark.readings) or {}
+
+
 class Position(NamedTuple):
+    """Where one rank is."""
+
     origin: Origin = Origin()
     # The items that the loader has yielded.
     items: int = 0
-    # What the main process must replay.
     main: Progress = Progress()
-    # What each worker must replay. Empty if they start from the beginning.
+    # Empty if the main process must read the workers' items again from the start.
     workers: tuple[Progress, ...] = ()
+    # Of a source that seeks: the layouts before this one.
+    cuts: Cuts = ()
+    # Of such a source, for each share of all ranks: twice the samples consumed, plus 1 if it has had its turn in this
+    # round of its rank's workers. Empty if that is not known.
+    shares: tuple[int, ...] = ()
+    # See `PastEpoch`.
+    is_legacy: bool = False
+
+
+class Order(NamedTuple):
+    """How one process is to start an epoch."""
+
+    run: tuple[int, int] | None = None
+    # What to restore first, in a process that has not run the earlier epochs.
+    changes: Changes | None = None
+    # Which memory caches may stay loaded, as bits. None for all.
+    caches_kept: int | None = None
+    progress: Progress = Progress()
+    cuts: Cuts = ()
+    fast_forward: bool | None = None
+    # For an earlier epoch that is run again: yield nothing, and end once this many memory caches are loaded.
+    caches_wanted: int | None = None
+    is_legacy: bool = False
+
+
+class Opening(NamedTuple):
+    """What a process says once its epoch has started."""
+
+    # Whether a reset function returned another pipe.
+    grew: bool
+    # Whether its graph can carry anything into the next epoch.
+    has_memory: bool
+    calls_functions: bool
+    # The memory caches that were loaded, as bits.
+    caches: int
+    # The number of shares of its source, if that seeks and its position travels with the items. Otherwise 0.
+    shares: int
+    # Why it had to replay in full, if it did.
+    slow_because: str | None
+
+
+class Summary(NamedTuple):
+    """What a process's graph carries into the next epoch."""
+
+    changes: Changes
+    # Memory caches, as bits: those that are loaded, those after a shuffle, and those after one that all shares share.
+    caches: int = 0
+    shuffled_caches: int = 0
+    shared_caches: int = 0
+    # The variables whose values depend on how far the process had read ahead.
+    unsteady: tuple[str, ...] = ()
+
+
+def plain(value: Any) -> Any:
+    """Named tuples as tuples, so that the stored format names no class."""
+    if isinstance(value, tuple) and (hasattr(value, "_fields") or (value and hasattr(value[0], "_fields"))):
+        return tuple(map(plain, value))
+    return value
+
+
+def origin_from(stored: Any) -> Origin:
+    history, changes = stored
+    return Origin(tuple(PastEpoch(EpochSeeds(*seeds), *rest) for seeds, *rest in history), changes)
+
+
+def position_from(stored: Any) -> Position:
+    def progress(items: int, mark: Any, *rest: Any) -> Progress:
+        return Progress(items, mark and Mark(*mark), *rest)
+
+    origin, items, main, workers, *rest = stored
+    return Position(origin_from(origin), items, progress(*main), tuple(progress(*each) for each in workers), *rest)

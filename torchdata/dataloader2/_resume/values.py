@@ -1,25 +1,30 @@
-"""Saves plain data and random generators, and refuses everything else."""
+"""Saves plain data and random generators, and loads stored bytes without running code."""
 
 import ast
 import collections
 import enum
+import io
 import itertools
+import pathlib
 import pickle
 import random
 import types
 import zlib
-from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy
 import torch
 
+from torchdata.dataloader2.graph.serialization import dumps
+from torchdata.dataloader2.random import SeedGenerator
+
 MAX_BYTES = 2**20
 
+_CONTAINERS = collections.deque, collections.OrderedDict, collections.defaultdict, collections.Counter
+_PATHS = pathlib.PurePosixPath, pathlib.PureWindowsPath, pathlib.PosixPath, pathlib.WindowsPath
 _PLAIN = (
-    *(type, types.FunctionType, types.BuiltinFunctionType),
-    *(collections.deque, collections.OrderedDict, collections.defaultdict, collections.Counter),
-    *(complex, range, enum.Enum, PurePath, numpy.ndarray, numpy.generic, numpy.dtype),
+    *(type, types.FunctionType, types.BuiltinFunctionType, *_CONTAINERS),
+    *(complex, range, enum.Enum, pathlib.PurePath, numpy.ndarray, numpy.generic, numpy.dtype),
 )
 
 
@@ -37,10 +42,32 @@ class _Overflow(Exception):
     pass
 
 
+def _array(stored: bytes, is_scalar: bool = False) -> Any:
+    """Stored values name this function, so it must stay here."""
+    array = numpy.load(io.BytesIO(stored), allow_pickle=False)
+    return array[()] if is_scalar else array
+
+
+def _tensor(raw: bytes, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
+    """Stored values name this function, so it must stay here."""
+    kind = vars(torch)[dtype]
+    return torch.frombuffer(bytearray(raw), dtype=kind).reshape(shape) if raw else torch.empty(shape, dtype=kind)
+
+
 class _PlainPickler(pickle.Pickler):
     """Runs no user's `__reduce__`, and so stops at the first object of a table that is not plain."""
 
+    takes_tensors = False
+
     def reducer_override(self, value: Any) -> Any:
+        is_scalar = isinstance(value, numpy.generic)
+        if (is_scalar or type(value) is numpy.ndarray) and not value.dtype.hasobject:
+            # numpy's own pickles name functions that can be made to read any memory.
+            numpy.save(file := io.BytesIO(), value, allow_pickle=False)
+            return _array, (file.getvalue(), is_scalar)
+        if self.takes_tensors and type(value) is torch.Tensor and value.device.type == "cpu":
+            raw = value.detach().contiguous().flatten().view(torch.uint8).numpy().tobytes()
+            return _tensor, (raw, str(value.dtype).removeprefix("torch."), tuple(value.shape))
         if isinstance(value, _PLAIN):
             return NotImplemented
         raise pickle.PicklingError
@@ -55,7 +82,7 @@ class _BoundedFile(bytearray):
 
 def encode(value: Any) -> Encoded:
     if isinstance(value, numpy.ndarray) and value.nbytes > MAX_BYTES:
-        return None if value.dtype.hasobject else TooLarge(zlib.crc32(value.flat[:4096].tobytes()))
+        return None if value.dtype.hasobject else TooLarge(zlib.crc32(value.flat[:: value.size // 4096 + 1].tobytes()))
     file = _BoundedFile()
     try:
         _PlainPickler(file, 4).dump(_tagged(value))
@@ -66,14 +93,25 @@ def encode(value: Any) -> Encoded:
     return bytes(file)
 
 
+def encode_declared(state: Any) -> bytes:
+    """What an object's `state_dict` has returned, whatever its size and contents."""
+    pickler = _PlainPickler(file := io.BytesIO(), 4)
+    pickler.takes_tensors = True
+    try:
+        pickler.dump(("declared", state))
+    except Exception:
+        return dumps(("declared", state))
+    return file.getvalue()
+
+
 def _tagged(value: Any) -> tuple[str, Any]:
-    if type(value) is random.Random:
+    if isinstance(value, random.Random) and type(value).getstate is random.Random.getstate:
         return "random", value.getstate()
-    if type(value) is numpy.random.RandomState:
+    if isinstance(value, numpy.random.RandomState):
         return "numpy.RandomState", value.get_state(legacy=False)
-    if type(value) is numpy.random.Generator:
+    if isinstance(value, numpy.random.Generator):
         return "numpy.Generator", value.bit_generator.state
-    if type(value) is torch.Generator and value.device.type == "cpu":
+    if torch.Generator in type(value).__mro__ and value.device.type == "cpu":
         return "torch", value.get_state().numpy()
     if type(value) is itertools.count:
         # It shows its state only in its repr.
@@ -81,7 +119,16 @@ def _tagged(value: Any) -> tuple[str, Any]:
     return "data", value
 
 
-def decode(encoded: bytes, old: Any) -> Any:
+def is_generator(value: Any) -> bool:
+    return _tagged(value)[0] not in ("data", "count")
+
+
+def _bit_generator(state: dict[str, Any]) -> Any:
+    kinds = {kind.__name__: kind for kind in numpy.random.BitGenerator.__subclasses__()}
+    return kinds[state["bit_generator"]]()
+
+
+def decode(encoded: bytes, old: Any = None) -> Any:
     """The encoded value. If it is a generator and `old` is one of its kind, `old` takes its state and is returned."""
     kind, state = pickle.loads(encoded)
     if kind == "count":
@@ -91,10 +138,10 @@ def decode(encoded: bytes, old: Any) -> Any:
         rng = rng or random.Random()
         rng.setstate(state)
     elif kind == "numpy.RandomState":
-        rng = rng or numpy.random.RandomState(getattr(numpy.random, state["bit_generator"])())
+        rng = rng or numpy.random.RandomState(_bit_generator(state))
         rng.set_state(state)
     elif kind == "numpy.Generator":
-        rng = rng or numpy.random.Generator(getattr(numpy.random, state["bit_generator"])())
+        rng = rng or numpy.random.Generator(_bit_generator(state))
         rng.bit_generator.state = state
     elif kind == "torch":
         rng = rng or torch.Generator()
@@ -102,3 +149,49 @@ def decode(encoded: bytes, old: Any) -> Any:
     else:
         return state
     return rng
+
+
+_HARMLESS: dict[tuple[str, str], Any] = {
+    (each.__module__, each.__name__): each  # type: ignore[attr-defined]
+    for each in (*_CONTAINERS, *_PATHS, complex, range, int, float, list, dict, set, SeedGenerator, _array, _tensor)
+}
+
+
+class _DataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (found := _HARMLESS.get((module.replace("pathlib._local", "pathlib"), name))) is None:
+            found = _HARMLESS.get((module, name))
+        if found is None:
+            raise pickle.UnpicklingError(f"it names {module}.{name}, where only data belongs")
+        return found
+
+
+def load_data(stored: bytes) -> Any:
+    """Unpickle, with nothing at hand but types that hold data."""
+    return _DataUnpickler(io.BytesIO(stored)).load()
+
+
+def is_data(encoded: bytes, with_text: bool) -> bool:
+    """Whether `decode` runs no code on this. Without `with_text`, a value found by search must hold no text either."""
+    try:
+        kind, value = load_data(encoded)
+    except Exception:
+        return False
+    stack, seen = [] if with_text or kind != "data" else [value], set()
+    while stack:
+        value = stack.pop()
+        if isinstance(value, (str, bytes, bytearray, pathlib.PurePath)) and value not in ("", b""):
+            return False
+        if isinstance(value, numpy.ndarray) and value.dtype.kind in "SUV":
+            return False
+        if isinstance(value, (list, tuple, set, frozenset, collections.deque, dict)) and id(value) not in seen:
+            seen.add(id(value))
+            # Keys such as "epoch" are the names of variables. Anything else may be a URL or a token.
+            is_dict = isinstance(value, dict)
+            stack += (part for part in value if not (is_dict and type(part) is str and _is_name(part)))
+            stack += value.values() if is_dict else ()  # type: ignore[union-attr]
+    return True
+
+
+def _is_name(text: str) -> bool:
+    return text.isidentifier() and len(text) <= 20

@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from torchdata.datapipes import _torch_traits
 from torchdata.datapipes._io.redaction import shown_key
 from torchdata.datapipes._torch import describe_arguments
 
@@ -62,9 +63,9 @@ def name_stage(error: Exception, stage: Any) -> None:
 def name_sample(error: Exception) -> None:
     """If a map or a filter raised on a WebDataset sample, say on which. Its key begins with its shard's path."""
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
-        if not frame.f_globals.get("__name__", "").startswith(("torch.utils.data.datapipes.", __package__)):
+        if not frame.f_globals.get("__name__", "").startswith(("torch.utils.data.datapipes.", _torch_traits.__name__)):
             continue
-        # Both torch's stages and `chain` call the item at hand `data`.
+        # Both torch's stages and their plain bodies call the item at hand `data`.
         item = frame.f_locals.get("data")
         samples = item if isinstance(item, list) else [item]
         keys = [shown_key(sample["__key__"]) for sample in samples if isinstance(sample, dict) and "__key__" in sample]

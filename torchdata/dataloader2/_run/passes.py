@@ -3,102 +3,129 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-from torchdata.dataloader2._run import chain
-from torchdata.dataloader2._run.messages import name_sample
+import torch
+from torch.utils.data import IterDataPipe
+
+from torchdata.dataloader2._run.messages import name_sample, name_stage
 from torchdata.dataloader2._run.profile import Profile, Row
-from torchdata.dataloader2.graph.utils import as_iterable, pipes_of
-from torchdata.datapipes.iter import BatchAsyncMapper, InMemoryCacheHolder, Mapper, Shuffler, ThreadPoolMapper
-from torchdata.datapipes.iter.flow.relay import Relay
+from torchdata.dataloader2.graph.references import replace_input
+from torchdata.dataloader2.graph.sharding import Dealt
+from torchdata.dataloader2.graph.utils import as_iterable, is_pipe
+from torchdata.datapipes._base import Pipe
+from torchdata.datapipes._torch_traits import drop_buffer, reads_by_iterating, unhooked_iter
+from torchdata.datapipes._traits import Traits, traits_of
 from torchdata.datapipes.iter.flow.shared_branches import guard_branch_points
+from torchdata.datapipes.utils.topology import upstream_of
 
-_THREADED = (Relay, ThreadPoolMapper, BatchAsyncMapper)
+
+class Step(NamedTuple):
+    pipe: Any
+    traits: Traits
+
+
+class Chain(NamedTuple):
+    """The last pipe that must run by itself, and the stages after it, which can run as plain generators."""
+
+    source: Step
+    steps: list[Step]
+
+    @classmethod
+    def of(cls, datapipe: Any) -> "Chain":
+        steps = []
+        while (traits := traits_of(datapipe)).input is not None and traits.body is not None:
+            steps.append(Step(datapipe, traits))
+            datapipe = getattr(datapipe, traits.input)
+        return cls(Step(datapipe, traits), steps[::-1])
+
+    def take_relays(self) -> list[Step]:
+        """Remove and return the stages at the end that only pass items on through a thread, such as `prefetch`."""
+        relays: list[Step] = []
+        while self.steps and _is_relay(self.steps[-1].traits):
+            relays.insert(0, self.steps.pop())
+        return relays
+
+
+def _is_relay(traits: Traits) -> bool:
+    return traits.syncs or (traits.reads_ahead and traits.is_one_for_one and not traits.functions)
 
 
 class Pass:
-    """Splits the graph into a source, known stages and the relays at its end, such as `prefetch` and `fullsync`.
+    """Runs the parts of a graph for whoever puts them together, and cleans up after them.
 
-    Call `open`, then `finish`. In between, `body` can be advanced with no thread running ahead of it.
+    The `relays` are left out of `chain`, so that it can be brought to a position before any thread runs ahead.
     """
 
     def __init__(self, datapipe: Any, profile_as: int | None = None) -> None:
         datapipe = as_iterable(datapipe)
-        self.pipes: list[Any] = pipes_of(datapipe)
+        nodes = upstream_of(datapipe) if is_pipe(datapipe) else []
+        # Each pipe comes after its inputs.
+        self.pipes: list[Any] = [pipe for pipe, _ in nodes]
+        self.inputs = {id(pipe): inputs for pipe, inputs in nodes}
+        self.chain = Chain.of(datapipe)
+        known = {id(pipe): traits for pipe, traits in (self.chain.source, *self.chain.steps)}
+        self.traits = {id(pipe): known.get(id(pipe)) or traits_of(pipe) for pipe in self.pipes}
+        self.relays = self.chain.take_relays()
         # A traceback may keep the last pass's iterators alive, and drop them in the middle of this one.
         guard_branch_points(self.pipes)
-        self.source, self.stages = chain.linear_chain(datapipe)
-        self.relays: list[Any] = []
-        while self.stages and isinstance(self.stages[-1], Relay):
-            self.relays.insert(0, self.stages.pop())
-        self.caches = [pipe for pipe in self.pipes if type(pipe) is InMemoryCacheHolder]
-        self._profile = None if profile_as is None else Profile(datapipe, profile_as)
-        # While set, the maps given to `open` pass their items on untouched.
-        self.bypassing = False
-        self.body: Iterator[Any] = iter(())
-        self.items = self.body
+        self._profile = None if profile_as is None else Profile(self.pipes or [datapipe], profile_as)
+        self._is_traced = bool(torch.autograd._profiler_enabled())
+        self._edges: list[tuple[Any, _Edge]] = []
+        self._iterators: list[Iterator[Any]] = []
 
-    def open(self, bypassable: Iterable[Mapper[Any]] = ()) -> None:
-        bypassed = set(map(id, bypassable))
-        if self._profile is None and not bypassed:
-            if self.stages and chain.wants_hook():
-                self.body = iter(self.stages[-1])
-            else:
-                self.body = chain.run_stages(self.stages, chain.run_source(self.source))
-            return
-        if self._profile is not None:
-            self._profile.attach(self.source)
-        first = next((index for index, stage in enumerate(self.stages) if id(stage) in bypassed), len(self.stages))
-        self.body = self._run(self.stages[:first], self._timed(self.source, chain.run_source(self.source)))
-        for stage in self.stages[first:]:
-            self.body = self._bypassable(stage, self.body) if id(stage) in bypassed else self._run([stage], self.body)
+    @property
+    def is_timed(self) -> bool:
+        """Whether each stage is timed, by `profile=True` or by torch's profiler, and so must run by itself."""
+        return self._profile is not None or self._is_traced
 
-    def finish(self, wrap: Callable[[Iterator[Any]], Iterator[Any]] | None = None) -> Iterator[Any]:
-        """The graph's output. `wrap` sees the body's items as they are made, before any relay holds them."""
-        items = self.body if wrap is None else wrap(self.body)
-        self.items = self._run(self.relays, items) if self.relays else items
-        return self.items
+    def read(self, source: Step) -> Iterator[Any]:
+        """The items of a chain's source."""
+        pipe, traits = source
+        if isinstance(pipe, Dealt):
+            return self._timed(pipe, unhooked_iter(pipe))
+        return self._timed(pipe, pipe) if traits.body is None else self.run(pipe, traits.body, ())
+
+    def run(self, pipe: Any, body: Callable[[Any], Iterable[Any]], items: Iterable[Any]) -> Iterator[Any]:
+        """What a stage makes of `items`."""
+        return self._timed(pipe, self.run_untimed(pipe, body, items))
+
+    def run_untimed(self, pipe: Any, body: Callable[[Any], Iterable[Any]], items: Iterable[Any]) -> Iterator[Any]:
+        pipe.reset()
+        try:
+            yield from body(items)
+        except Exception as error:
+            name_stage(error, pipe)
+            raise
 
     def _timed(self, pipe: Any, items: Iterable[Any]) -> Iterator[Any]:
-        return iter(items) if self._profile is None else self._profile.timed(pipe, items)
+        iterator = _traced(pipe, iter(items)) if self._is_traced else iter(items)
+        return iterator if self._profile is None else self._profile.timed(pipe, iterator)
 
-    def _run(self, stages: list[Any], items: Iterator[Any]) -> Iterator[Any]:
-        if self._profile is None:
-            return chain.run_stages(stages, items)
-        for stage in stages:
-            items = self._timed(stage, chain.run_stage(stage, items))
-        return items
+    def route(self, reader: Any, source: Any, items: Callable[[], Iterator[Any]]) -> None:
+        """Until the pass has settled, `reader` gets `items()` whenever it iterates over its input `source`."""
+        self._edges.append((reader, edge := _Edge(source, items)))
+        replace_input(reader, source, edge)
 
-    def _bypassable(self, mapper: Any, items: Iterator[Any]) -> Iterator[Any]:
-        # A map keeps no state, so it can be fed one item at a time.
-        slot: list[Any] = []
-        mapped = self._run([mapper], (slot.pop() for _ in iter(int, 1)))
-        for item in items:
-            if self.bypassing:
-                yield item
-            else:
-                slot.append(item)
-                yield next(mapped)
+    def time_other_pipes(self) -> None:
+        """Time the pipes that are not run through `read` or `run`. To be called after the last `route`."""
+        profile = self._profile
+        if profile is None or not self.pipes:
+            return
+        for pipe, inputs in upstream_of(self.chain.source.pipe):
+            for source in inputs if reads_by_iterating(pipe) and id(pipe) in self.inputs else ():
+                if isinstance(source, IterDataPipe) and id(source) in self.inputs:
+                    # Not a generator: `iter` on a branch of a fork restarts it at once, and readers count on that.
+                    self.route(pipe, source, lambda source=source: profile.timed(source, iter(source)))  # type: ignore[misc]
 
-    @property
-    def is_profiled(self) -> bool:
-        return self._profile is not None
+    def own(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        """Have `close` close this iterator."""
+        self._iterators.append(iterator)
+        return iterator
 
-    @property
-    def reads_ahead(self) -> bool:
-        """Whether a thread inside the body makes items before they are asked for."""
-        return any(isinstance(pipe, _THREADED) for pipe in self.pipes[len(self.relays) :])
-
-    def loaded_caches(self) -> int:
-        return sum(cache._is_loaded() for cache in self.caches)
-
-    def fill_caches(self, count: int, tick: Callable[[], None] = lambda: None) -> None:
-        """Read until `count` memory caches are loaded."""
-        while self.loaded_caches() < count and next(self.body, self) is not self:
-            tick()
-
-    def news(self) -> list[Row]:
-        return [] if self._profile is None else self._profile.news()
+    def news(self) -> list[Row] | None:
+        """What has been measured since the last call, if the pass is profiled."""
+        return None if self._profile is None else self._profile.news()
 
     def failed(self, error: BaseException) -> None:
         """Make the error ready for the user, and end the pass."""
@@ -108,8 +135,8 @@ class Pass:
 
     def close(self) -> None:
         """Drop the iterators. Never waits long."""
-        iterators, self.items, self.body = (self.items, self.body), iter(()), iter(())
-        for iterator in iterators:
+        iterators, self._iterators = self._iterators, []
+        for iterator in reversed(iterators):
             if inspect.isgenerator(iterator):
                 with suppress(ValueError):  # Another thread is inside it.
                     iterator.close()
@@ -117,14 +144,53 @@ class Pass:
     def settle(self) -> None:
         """Close, and wait until the graph is fit for another pass."""
         self.close()
-        for pipe in self.pipes:
-            if Relay in type(pipe).__mro__:
+        for pipe in reversed(self.pipes):
+            traits = self.traits[id(pipe)]
+            if traits.reads_ahead or traits.syncs:
                 pipe.reset()
-            elif Shuffler in type(pipe).__mro__:
-                # Its own `reset` may come only after other buffers have filled.
-                pipe._buffer = []
-        if self._profile is not None:
-            self._profile.detach()
+            drop_buffer(pipe)
+        while self._edges:
+            reader, edge = self._edges.pop()
+            replace_input(reader, edge, edge.source_datapipe)
+
+
+def _traced(pipe: Any, items: Iterator[Any]) -> Iterator[Any]:
+    """Show the stage to torch's profiler, under the name that torch's iterator hook would give it."""
+    name = f"enumerate(DataPipe)#{type(pipe).__qualname__}"
+    while True:
+        with torch.profiler.record_function(name):
+            item = next(items, name)
+        if item is name:
+            return
+        yield item
+
+
+class _Edge(Pipe[Any]):
+    """Stands between a pipe and its input."""
+
+    def __init__(self, source_datapipe: Any, items: Callable[[], Iterator[Any]]) -> None:
+        self.source_datapipe = source_datapipe
+        self._items = items
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._items()
+
+    def __len__(self) -> int:
+        return len(self.source_datapipe)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return unwrapped, (self.source_datapipe,)
+
+    def __getattr__(self, name: str) -> Any:
+        # A user's pipe may read its input's attributes.
+        if "source_datapipe" not in vars(self) or name in IterDataPipe.functions or name.startswith("_"):
+            return super().__getattr__(name)
+        return getattr(self.source_datapipe, name)
+
+
+def unwrapped(pipe: Any) -> Any:
+    """Lets a running graph be pickled without its edges."""
+    return pipe
 
 
 def call_each(pipes: Iterable[Any], method: str) -> None:

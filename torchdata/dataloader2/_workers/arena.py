@@ -16,8 +16,12 @@ from typing import Any, NamedTuple
 
 import numpy
 
+from torchdata.dataloader2._workers import linux
+
 # Address space only: pages exist once they are written.
 CAPACITY = 16 * 2**30
+# Under `ulimit -v`, all of a loader's links together take one part in this many.
+_PARTS_OF_LIMIT = 16
 # Of each size, this many free blocks keep their pages.
 _WARM_BLOCKS = 32
 
@@ -27,17 +31,20 @@ class Span(NamedTuple):
     size: int
 
 
-def create() -> Connection | None:
+def create(links: int = 1) -> Connection | None:
     """The file, or None if the system refuses. A Connection, as that is a descriptor which a child can be given."""
     if os.name != "posix":
         return None
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    capacity = CAPACITY if limit == resource.RLIM_INFINITY else min(CAPACITY, limit // _PARTS_OF_LIMIT // links)
     try:
-        if hasattr(os, "memfd_create"):
-            file = Connection(os.memfd_create("torchdata"))
-        else:
+        if (fd := linux.memfd_create("torchdata")) is None:
             with tempfile.TemporaryFile() as temporary:
-                file = Connection(os.dup(temporary.fileno()))
-        os.ftruncate(file.fileno(), CAPACITY)
+                fd = os.dup(temporary.fileno())
+        file = Connection(fd)
+        os.ftruncate(fd, capacity - capacity % mmap.PAGESIZE)
     except OSError:
         return None
     return file
@@ -45,8 +52,8 @@ def create() -> Connection | None:
 
 def _mapped(file: Connection | None) -> mmap.mmap | None:
     try:
-        return None if file is None else mmap.mmap(file.fileno(), CAPACITY)
-    except (OSError, OverflowError):
+        return None if file is None else mmap.mmap(file.fileno(), 0)
+    except (OSError, OverflowError, ValueError):
         return None
 
 
@@ -67,7 +74,9 @@ class Writer:
         self._file = file
         self._memory = _mapped(file)
         self._end = 0
-        self._free: dict[int, deque[int]] = defaultdict(deque)
+        # By size: the free blocks that have their pages, and those that have given them back.
+        self._warm: dict[int, list[int]] = defaultdict(list)
+        self._cold: dict[int, list[int]] = defaultdict(list)
         self._block_sizes: dict[int, int] = {}
         self._reserved: dict[int, int] = {}
 
@@ -83,9 +92,9 @@ class Writer:
 
     def _allocate(self, size: int) -> int | None:
         block = _block_size(size)
-        if self._free[block]:
-            offset = self._free[block].pop()
-        elif self._end + block <= CAPACITY:
+        if free := self._warm[block] or self._cold[block]:
+            offset = free.pop()
+        elif self._end + block <= len(self._memory or ()):
             offset, self._end = self._end, self._end + block
             self._block_sizes[offset] = block
         else:
@@ -95,7 +104,7 @@ class Writer:
                 # Writing to a page that the system cannot provide would kill the process with SIGBUS.
                 os.posix_fallocate(self._file.fileno(), offset, size)
             except OSError:
-                self._free[block].appendleft(offset)
+                self._cold[block].append(offset)
                 return None
             self._reserved[offset] = size
         return offset
@@ -103,12 +112,12 @@ class Writer:
     def free(self, offsets: list[int]) -> None:
         for offset in offsets:
             block = self._block_sizes[offset]
-            if len(self._free[block]) < _WARM_BLOCKS:
-                self._free[block].append(offset)
+            if len(self._warm[block]) < _WARM_BLOCKS:
+                self._warm[block].append(offset)
             elif self._memory is not None:
                 _release_pages(self._memory, offset, offset + block)
                 self._reserved.pop(offset, None)
-                self._free[block].appendleft(offset)
+                self._cold[block].append(offset)
 
 
 class _Lease(weakref.ref[Any]):
@@ -153,4 +162,4 @@ class Reader:
             for offset, size in sorted(lease.span for lease in self._lent.values()):
                 _release_pages(memory, start, offset)
                 start = offset + _block_size(size)
-            _release_pages(memory, start, CAPACITY)
+            _release_pages(memory, start, len(memory))

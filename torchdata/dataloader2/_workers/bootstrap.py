@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,7 +34,8 @@ def main(role: Any, name: str, setup: Setup | None, ends: list[link.End], stack_
     gc.freeze()
     # Ctrl-C reaches the whole process group, and the main process decides. SIG_IGN would outlive an exec.
     signal.signal(signal.SIGINT, lambda *_: None)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # So does a scheduler's SIGTERM. The main process may need more items to reach a checkpoint.
+    signal.signal(signal.SIGTERM, partial(_outlast, os.getpid()))
     signal.set_wakeup_fd(-1)
     link.receive(ends if stack_end is None else [*ends, stack_end])
     if stack_end is not None and STACK_SIGNAL is not None:
@@ -51,6 +53,13 @@ def main(role: Any, name: str, setup: Setup | None, ends: list[link.End], stack_
             while True:
                 channel.next_message()
         child.serve()
+
+
+def _outlast(pid: int, number: int, frame: object) -> None:
+    """Ignore the signal, but not in a process that a user's stage has forked."""
+    if os.getpid() != pid:
+        signal.signal(number, signal.SIG_DFL)
+        os.kill(os.getpid(), number)
 
 
 def _receive_setup(channel: Channel) -> Setup:
@@ -76,8 +85,15 @@ def _end_with_parent(link_fd: int) -> None:
         poll.register(parent.sentinel, select.POLLIN)
         # Other forks of the parent may hold that pipe open, but none holds the link.
         poll.register(link_fd, select.POLLHUP)
-        poll.poll()
-        time.sleep(_ORPHAN_SECONDS)
-        os._exit(1)
+        watched = 2
+        while watched:
+            for fd, event in poll.poll():
+                if event & select.POLLNVAL:
+                    # A stage has closed it, which says nothing of the parent.
+                    poll.unregister(fd)
+                    watched -= 1
+                else:
+                    time.sleep(_ORPHAN_SECONDS)
+                    os._exit(1)
 
     threading.Thread(target=watch, name="ParentWatch", daemon=True).start()

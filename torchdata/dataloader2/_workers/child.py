@@ -5,12 +5,12 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from torchdata.dataloader2._resume.carry import Carry
+from torchdata.dataloader2._resume.tracker import Tracker
 from torchdata.dataloader2._run.passes import Pass, call_each
 from torchdata.dataloader2._workers.channel import Channel
 from torchdata.dataloader2._workers.errors import RemoteError
 from torchdata.dataloader2._workers.inbox import Abandoned
-from torchdata.dataloader2._workers.protocol import Begin, Call, Report, Setup, Started, Summary
+from torchdata.dataloader2._workers.protocol import Alive, Begin, Call, End, Failed, Report, Setup, Started
 from torchdata.dataloader2.graph.utils import pipes_of
 from torchdata.dataloader2.random import SeedGenerator
 from torchdata.dataloader2.utils.worker import call_hook, process_reset_fn
@@ -24,8 +24,9 @@ class Child:
     def __init__(self, name: str, section: int, setup: Setup, datapipe: Any, main: Channel) -> None:
         self._name, self._section, self._setup, self._main = name, section, setup, main
         self._datapipe = datapipe
-        self._carry = Carry(datapipe, [setup.reset_fn])
-        self._pass = Pass(())
+        self._tracker = Tracker(datapipe, [setup.reset_fn])
+        self._next_sign_of_life = 0.0
+        self._is_profiled = False
         self._next: Begin | None = None
         self._is_paused = False
         self._next_report = 0.0
@@ -36,7 +37,7 @@ class Child:
             while True:
                 self._serve_epoch()
         finally:
-            self._pass.close()
+            self._tracker.run.close()
             call_each(pipes_of(self._datapipe), "shutdown")
 
     def _serve_epoch(self) -> None:
@@ -47,17 +48,20 @@ class Child:
                     self._receive(block=True)
             begin, self._next = self._next, None
             assert begin is not None
+            if begin.seeds is None:
+                self._conclude(begin)
+                return
             self._run(begin)
         except Abandoned:
             pass
         except Exception as error:
-            self._pass.failed(error)
+            self._tracker.run.failed(error)
             with suppress(Abandoned):
                 self._fail(RemoteError.of(error, self._name))
         if begin is not None:
             self._leave()
             self._report(force=True)
-            self._pass.settle()
+            self._tracker.close()
 
     def _run(self, begin: Begin) -> None:
         raise NotImplementedError
@@ -74,11 +78,17 @@ class Child:
         """Tell the other children that this one has left the epoch."""
         raise NotImplementedError
 
+    def _conclude(self, begin: Begin) -> None:
+        try:
+            self._main.send(End(begin.epoch, self._tracker.summary(begin.order)))
+        except Exception as error:
+            self._main.send(Failed(begin.epoch, RemoteError.of(error, self._name)))
+
     def _reset(self, begin: Begin, shared_seeds: bool) -> Started:
-        self._is_paused = False
-        if begin.changes is not None:
-            self._carry.restore(begin.changes)
-        before, old = self._summary(), self._datapipe
+        """Seed the graph, and bring it to the place that the order names."""
+        assert begin.seeds is not None
+        self._is_paused, self._is_profiled, old = False, begin.profile, self._datapipe
+        self._tracker.prepare(begin.order)
         self._datapipe = process_reset_fn(
             old,
             self._setup.info,
@@ -87,20 +97,23 @@ class Child:
             begin.iter_reset_fn and pickle.loads(begin.iter_reset_fn),  # type: ignore[arg-type]
             self._setup.reset_fn,
         )
-        self._pass = Pass(self._datapipe, self._section if begin.profile else None)
-        reports = begin.profile or bool(self._carry) or bool(self._pass.caches)
-        return Started(begin.epoch, before, self._datapipe is not old, reports)
+        run = Pass(self._datapipe, self._section if begin.profile else None)
+        opening = self._tracker.open(run, begin.order, self._datapipe is not old, self._show_life)
+        return Started(begin.epoch, opening, begin.profile or opening.has_memory)
 
-    def _summary(self) -> Summary:
-        return Summary(self._carry.changes(), self._pass.loaded_caches())
+    def _show_life(self) -> None:
+        if self._setup.timeout is not None and time.monotonic() >= self._next_sign_of_life:
+            self._next_sign_of_life = time.monotonic() + self._setup.timeout / 10
+            self._main.send(Alive())
 
     def _report(self, force: bool = False) -> None:
-        if self._pass.is_profiled and (force or time.monotonic() >= self._next_report):
+        if self._is_profiled and (force or time.monotonic() >= self._next_report):
             self._next_report = time.monotonic() + _REPORT_SECONDS
-            self._main.send(Report(self._pass.news()))
+            self._main.send(Report(self._tracker.run.news() or []))
 
     def _obey(self, call: Call) -> None:
         if call.action != "limit":
             self._is_paused = call.action == "pause"
-            call_each(self._pass.pipes if self._is_paused else reversed(self._pass.pipes), call.action)
+            pipes = pipes_of(self._datapipe)
+            call_each(pipes if self._is_paused else reversed(pipes), call.action)
         self._datapipe = call_hook(call.fn and pickle.loads(call.fn), self._datapipe, *call.arguments)  # type: ignore[arg-type]

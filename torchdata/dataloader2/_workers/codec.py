@@ -8,6 +8,7 @@ import numpy
 import torch
 
 from torchdata.dataloader2._workers import arena
+from torchdata.dataloader2.graph.references import slot_descriptors
 from torchdata.dataloader2.graph.serialization import dumps
 from torchdata.datapipes.utils import StreamWrapper
 
@@ -37,6 +38,13 @@ class _Sink(list[Any]):
     write = list.append
 
 
+class _Reducers(dict[type, Any]):
+    def __missing__(self, cls: type) -> Any:
+        if not issubclass(cls, torch.Tensor):
+            raise KeyError(cls)
+        return _reduce_tensor
+
+
 class Encoder:
     """Encodes each item when it is yielded, since the pipeline may change it afterwards."""
 
@@ -48,7 +56,7 @@ class Encoder:
 
     def _new_pickler(self) -> pickle.Pickler:
         pickler = pickle.Pickler(self._chunks, 5, buffer_callback=self._keep_inline)
-        pickler.dispatch_table = {**copyreg.dispatch_table, **_REDUCERS}
+        pickler.dispatch_table = _Reducers({**copyreg.dispatch_table, **_REDUCERS})
         return pickler
 
     def _keep_inline(self, buffer: pickle.PickleBuffer) -> bool:
@@ -112,9 +120,12 @@ def decode(entry: Entry) -> Any:
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
     """torch's own way goes through `torch.save`, copies twice, and sends all of a view's storage."""
-    is_plain = tensor.device.type == "cpu" and tensor.layout is torch.strided and not vars(tensor)
-    if not is_plain or tensor.requires_grad or tensor.is_quantized or tensor.is_nested or not tensor.numel():
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if is_wrapper or tensor.device.type != "cpu" or tensor.layout is not torch.strided or tensor.is_nested:
         return tensor.__reduce_ex__(5)
+    is_plain = type(tensor) is torch.Tensor and not (vars(tensor) or tensor.requires_grad or tensor.is_quantized)
+    if not (is_plain and tensor.numel()):
+        return _compact(tensor).__reduce_ex__(5)
     tensor = tensor.resolve_conj().resolve_neg()
     order = None
     if not tensor.is_contiguous():
@@ -123,6 +134,16 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
         tensor = tensor.permute(order).contiguous()
     raw = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
     return _rebuild_tensor, (pickle.PickleBuffer(raw.data), tensor.dtype, tuple(tensor.shape), order)
+
+
+def _compact(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor, or if it is a view of a larger storage, a twin with a storage of its own."""
+    if tensor.untyped_storage().nbytes() <= tensor.numel() * tensor.element_size() or slot_descriptors(tensor):
+        return tensor
+    data = torch.Tensor.as_subclass(tensor, torch.Tensor).detach().clone()
+    twin = data.as_subclass(type(tensor)).requires_grad_(tensor.requires_grad)
+    vars(twin).update(vars(tensor))
+    return twin
 
 
 def _rebuild_tensor(buffer: Any, dtype: torch.dtype, shape: tuple[int, ...], order: list[int] | None) -> torch.Tensor:

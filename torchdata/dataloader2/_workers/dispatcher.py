@@ -1,6 +1,8 @@
 """The dispatching process: runs the dispatched branch once, and deals its items to the workers in turn."""
 
 import itertools
+from collections.abc import Iterator
+from typing import Any
 
 from torchdata.dataloader2._run import profile
 from torchdata.dataloader2._workers import channel, link
@@ -38,17 +40,14 @@ class Dispatcher(Child):
         for outbox in self._outboxes:
             outbox.open(begin.epoch)
             outbox.accept(Credit(begin.epoch, self._window, []))
-        started = self._reset(begin, shared_seeds=True)
-        self._pass.open()
-        self._main.send(started)
-        self._deal()
-        self._pass.fill_caches(begin.caches or 0)
+        self._main.send(self._reset(begin, shared_seeds=True))
+        if (items := self._tracker.items(None, self._show_life)) is not None:
+            self._deal(items)
         self._report(force=True)
-        self._main.send(End(begin.epoch, self._summary()))
+        self._main.send(End(begin.epoch, self._tracker.summary()))
         self._finish(End(begin.epoch))
 
-    def _deal(self) -> None:
-        items = self._pass.finish()
+    def _deal(self, items: Iterator[Any]) -> None:
         for turn, outbox in itertools.cycle(enumerate(self._outboxes)):
             self._turn = turn
             while not self._may_deal(outbox):

@@ -7,11 +7,11 @@ from collections import deque
 from contextlib import suppress
 from typing import Any
 
-from torchdata.dataloader2._workers import arena, bootstrap, channel, link
+from torchdata.dataloader2._workers import arena, bootstrap, channel, link, linux
 from torchdata.dataloader2._workers.protocol import Setup
 
-# How long children get to exit by themselves, then after SIGTERM, then after SIGKILL.
-_EXIT_SECONDS, _TERMINATE_SECONDS, _KILL_SECONDS = 2.0, 1.0, 2.0
+# How long children get to exit by themselves, and then after SIGKILL. They outlast SIGTERM; see `bootstrap`.
+_EXIT_SECONDS, _KILL_SECONDS = 2.0, 2.0
 
 _LIKELY_CAUSES = {
     "SIGKILL": "The system may have run out of memory: use fewer workers, or smaller buffers and prefetch counts.",
@@ -22,14 +22,18 @@ _LIKELY_CAUSES = {
 
 
 class Handle:
-    def __init__(self, name: str, role: Any, setup: Setup | bytes, context: Any, other_ends: list[link.End]) -> None:
+    def __init__(
+        self, name: str, role: Any, setup: Setup | bytes, context: Any, other_ends: list[link.End], links: int
+    ) -> None:
         self.name = name
         # This epoch's messages, in order.
         self.replies: deque[Any] = deque()
-        self.is_up = False
+        self.is_up = self.is_stopped = False
+        # Set by a pool that goes on without this child.
+        self.loss: Any = None
         self.last_heard = time.monotonic()
         self._is_fork = isinstance(setup, Setup)
-        self._end, theirs = link.pair(shared_memory=True)
+        self._end, theirs = link.pair(links)
         self.memory = arena.Reader(self._end.memory)
         if not self.memory:
             theirs = theirs._replace(memory=None)
@@ -46,9 +50,7 @@ class Handle:
         self._end.socket.setblocking(False)
         self.channel = channel.Channel(self._end.socket)
         # Readable once the process has ended, even if native code has forked and the fork holds the link open.
-        self.exit_fd: int | None = None
-        with suppress(OSError, AttributeError):
-            self.exit_fd = os.pidfd_open(self.process.pid)
+        self.exit_fd = linux.pidfd_open(self.process.pid)
         if not self._is_fork:
             # As an argument, a large graph would block `start` for ever if the child died while importing.
             self.send(setup)
@@ -89,18 +91,19 @@ class Handle:
 
 
 def stop(handles: list[Handle]) -> None:
-    """Close the links, then terminate, then kill: each step for all children, with one deadline."""
+    """Close the links, then kill: each step for all children, with one deadline."""
+    handles = [handle for handle in handles if not handle.is_stopped]
     for handle in handles:
+        handle.is_stopped = True
         handle._end.close()
         handle._stack_end.close()
     try:
         _join(handles, _EXIT_SECONDS)
     finally:
-        for end, seconds in ("terminate", _TERMINATE_SECONDS), ("kill", _KILL_SECONDS):
-            for handle in handles:
-                if handle.process.exitcode is None:
-                    getattr(handle.process, end)()
-            _join(handles, seconds)
+        for handle in handles:
+            if handle.process.exitcode is None:
+                handle.process.kill()
+        _join(handles, _KILL_SECONDS)
         for handle in handles:
             handle.replies.clear()
             handle.memory.close()

@@ -53,10 +53,11 @@ class _Registry:
 _registry = _Registry()
 
 
-def pair(shared_memory: bool = False) -> tuple[End, End]:
+def pair(links: int = 0) -> tuple[End, End]:
+    """`links` is how many links with shared memory the loader has, or 0 for a link without."""
     with _registry.lock:
         first, second = socket.socketpair()
-        file = arena.create() if shared_memory else None
+        file = arena.create(links) if links else None
         ends = End(first, file), End(second, None if file is None else Connection(os.dup(file.fileno())))
         for end in ends:
             # `socket.setdefaulttimeout` may have been called.

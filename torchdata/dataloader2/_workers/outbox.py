@@ -6,14 +6,13 @@ from collections import deque
 from contextlib import suppress
 from typing import Any
 
-from torchdata.dataloader2._resume.replay import Mark
 from torchdata.dataloader2._workers import arena, link
 from torchdata.dataloader2._workers.channel import Channel, Closed
 from torchdata.dataloader2._workers.codec import Encoder, Entry
 from torchdata.dataloader2._workers.protocol import Credit, Items
 
 # A message is due once it holds this much, or has been gathering for this long.
-_MAX_ITEMS = 128
+MAX_ITEMS = 128
 _MAX_BYTES = 16 * 1024
 _MAX_SECONDS = 0.001
 # If the next item is slow to come, a thread sends what has gathered after this long.
@@ -28,10 +27,10 @@ class Outbox:
         self.credit = 0
         self.entries: deque[Entry] = deque()
         self.bytes = 0
-        self._marks: deque[Mark] = deque()
+        self._notes: deque[Any] = deque()
         self._memory = arena.Writer(end.memory)
         self._encoder = Encoder(self._memory)
-        self._max_items = 1 if on_demand else _MAX_ITEMS
+        self._max_items = 1 if on_demand else MAX_ITEMS
         self._epoch = -1
         self._due = 0.0
         self._lock = threading.Lock()
@@ -43,7 +42,7 @@ class Outbox:
         """Begin an epoch without credit, and drop what is left of the last."""
         with self._lock:
             self._epoch, self.credit = epoch, 0
-            self._marks.clear()
+            self._notes.clear()
         self.drop()
 
     def drop(self) -> None:
@@ -58,8 +57,9 @@ class Outbox:
             if credit.epoch == self._epoch:
                 self.credit += credit.messages
 
-    def mark(self, mark: Mark) -> None:
-        self._marks.append(mark)
+    def note(self, note: Any) -> None:
+        """Have `note` arrive no later than the next item."""
+        self._notes.append(note)
 
     def restart_clock(self) -> None:
         """After a wait, which does not make the next item a slow one."""
@@ -84,8 +84,8 @@ class Outbox:
             messages = []
             while self.entries and self.credit > 0:
                 self.credit -= 1
-                marks = [self._marks.popleft() for _ in range(len(self._marks))]
-                messages.append(Items(self._epoch, self._take_message(), marks))
+                notes = [self._notes.popleft() for _ in range(len(self._notes))]
+                messages.append(Items(self._epoch, self._take_message(), notes))
             if last is not None and not self.entries:
                 messages.append(last)
             if messages:

@@ -7,13 +7,13 @@
 A child is idle until `Begin`. It resets its graph, answers `Started`, and sends `Items`, one message for each credit,
 until `End` or `Failed`; then it is idle again. A `Begin` ends whatever epoch is under way, and receivers drop the
 messages of earlier epochs. There is no command to stop: the main process closes its end of the link, as its death does.
+
+What resuming needs travels as `order` one way, and as `opening`, `notes` and `summary` the other, all unread.
 """
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torchdata.dataloader2._resume.carry import Changes
-from torchdata.dataloader2._resume.replay import Mark, Progress
 from torchdata.dataloader2._run.profile import Row
 from torchdata.dataloader2._workers.errors import RemoteError
 from torchdata.dataloader2.random.seed_generator import SeedState
@@ -37,20 +37,18 @@ class Setup:
     on_demand: bool
     # How long the main process waits for a sign of life.
     timeout: float | None
+    # Whether torch's `get_worker_info` is to answer.
+    torch_worker_info: bool
 
 
 class Begin(NamedTuple):
     epoch: int
-    seeds: SeedState
+    # None to start nothing, and only answer `End` for the epoch before.
+    seeds: SeedState | None
     # Pickled, so that a failure to load it is reported like any other.
     iter_reset_fn: bytes | None
     profile: bool
-    # For a resumed epoch.
-    changes: Changes | None = None
-    progress: Progress | None = None
-    fast_forward: bool | None = None
-    # For an earlier epoch that is run again: send no items, and end once this many memory caches are loaded.
-    caches: int | None = None
+    order: Any
 
 
 class Credit(NamedTuple):
@@ -96,37 +94,22 @@ class Alive(NamedTuple):
     """Sent while there is nothing else to show for the time that passes."""
 
 
-class Summary(NamedTuple):
-    """What a graph carries into the next epoch."""
-
-    changes: Changes
-    loaded_caches: int
-
-
 class Started(NamedTuple):
     epoch: int
-    before: Summary
-    # Whether a reset function returned another pipe.
-    grew: bool
+    opening: Any
     # Whether `End` may tell anything new.
     reports: bool
-
-
-class Inexact(NamedTuple):
-    """In place of `Started`: the shortcut to the saved position failed, and the graph is spoilt."""
-
-    epoch: int
 
 
 class Items(NamedTuple):
     epoch: int
     entries: list[Any]
-    marks: list[Mark]
+    notes: list[Any]
 
 
 class End(NamedTuple):
     epoch: int
-    after: Summary | None = None
+    summary: Any = None
 
 
 class Failed(NamedTuple):

@@ -3,124 +3,219 @@
 import itertools
 import multiprocessing.util
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from torchdata.dataloader2._resume.carry import Changes
-from torchdata.dataloader2._resume.replay import Mark, Progress, ShortcutFailed
 from torchdata.dataloader2._run.profile import Row
 from torchdata.dataloader2._workers import codec
 from torchdata.dataloader2._workers.handle import Handle
-from torchdata.dataloader2._workers.pool import Pool
-from torchdata.dataloader2._workers.protocol import (
-    Begin,
-    Call,
-    Credit,
-    End,
-    Failed,
-    Inexact,
-    Items,
-    Setup,
-    Started,
-    Summary,
-)
+from torchdata.dataloader2._workers.outbox import MAX_ITEMS
+from torchdata.dataloader2._workers.pool import Lost, Pool
+from torchdata.dataloader2._workers.protocol import Begin, Call, Credit, End, Failed, Items, Setup
 from torchdata.dataloader2.graph.serialization import dumps
 from torchdata.dataloader2.graph.sharding import Dealt
 from torchdata.dataloader2.random import SeedGenerator
+from torchdata.dataloader2.reading_service.interface import Follower
 
 # While buffered items last, nothing waits; so deaths are looked for this often.
 _CHECK_SECONDS = 0.25
+# A worker that is lost this often without getting further is not replaced again.
+_MOST_LOSSES_IN_PLACE = 3
 _END = object()
 
 
 class _Lane:
-    """What one worker has sent in this epoch."""
+    """What one child has been told in this pass, and what it has sent."""
 
-    def __init__(self, progress: Progress) -> None:
-        self.first = progress
-        self.received = progress.items
-        self.marks: list[Mark] = [progress.mark] if progress.mark else []
+    def __init__(self, follower: Follower, begin: Begin) -> None:
+        self.follower, self.begin = follower, begin
+        self.first = self.received = follower.done
         self.is_complete = False
+        self.summary: Any = None
+        # How many items it had sent each time that it was lost.
+        self.losses: list[int] = []
+
+
+class _Unfollowed:
+    """Stands in for the loader where a program iterates over a service's graph itself."""
+
+    done = 0
+
+    def order(self) -> None:
+        pass
+
+    def hear(self, notes: list[Any]) -> None:
+        pass
+
+    def replacement(self, items: int, error: Exception | None = None) -> None:
+        raise RuntimeError("Only DataLoader2 can replace a worker, since it knows how far the worker had come.")
+
+    def next_pass(self) -> None:
+        pass
 
 
 class WorkerSource(Dealt[Any]):
-    """Yields the workers' items in strict rotation, passing over those that have finished.
+    """Yields the workers' items in strict rotation, passing over those that have finished. It is the loader's `Runner`.
 
-    For each epoch, a reading service calls `prepare`; then the loader calls `begin`, or else iterating does.
+    For each epoch, a reading service calls `prepare`; then the loader calls `start`, or else iterating does.
     """
 
-    def __init__(self, setup: Setup, dispatched: Any, start_method: str | None, window: int) -> None:
+    def __init__(self, setup: Setup, dispatched: Any, start_method: str | None, window: int, restarts: int) -> None:
         # In a function, where the graph walk does not look: these pipes do not run in this process.
         self._new_pool: Callable[[Callable[[list[Row]], None]], Pool] = lambda report: Pool(
             setup, dispatched, start_method, report
         )
         self.num_workers = setup.info.num_workers
-        self._window = window
+        self.children = self.num_workers + (dispatched is not None)
+        self.reads_ahead = window > 0
+        self._window, self._restarts, self._restarted = window, restarts, 0
         self._pool: Pool | None = None
         self._stop: Callable[[], Any] = lambda: None
-        self._has_begun = self.are_new = False
-        self._lanes: list[_Lane] = []
-        # One for each worker, then one for the dispatcher.
-        self.started: list[Started] = []
-        self._ended: list[Summary | None] = []
+        # In a function for the same reason: the followers lead to the main process's graph.
+        self._lanes: Callable[[], list[_Lane]] = list
+        # By number, each epoch that has changed the children's graphs for good, as a new child must repeat it.
+        self._past: dict[int, list[Begin]] = {}
+        self._report: Callable[[list[Row]], None] | None = None
+        self._epochs = self._passes = 0
+        self._first_seeds: list[Any] = []
+        self._has_begun = self._repeats_seeds = self._dispatcher_reports = False
         self.prepare(SeedGenerator(0), None)
 
     def is_replicable(self) -> bool:
         return False
 
     def prepare(self, seed_generator: SeedGenerator, iter_reset_fn: Callable[..., Any] | None) -> None:
-        self._seeds = [seed_generator.spawn(index)._state() for index in range(self.num_workers)]
+        self._seeds = [seed_generator.spawn(index) for index in range(self.num_workers)]
         self._iter_reset_fn = None if iter_reset_fn is None else dumps(iter_reset_fn)
+        self._passes = 0
 
-    def begin(
-        self,
-        report: Callable[[list[Row]], None] | None = None,
-        changes: Sequence[Changes] = (),
-        progress: Sequence[Progress] = (),
-        fast_forward: bool | None = None,
-        caches: Sequence[int] = (),
-    ) -> None:
-        """Reset the children, starting them if need be. The arguments are those of `Begin`, for each child."""
-        self.are_new = self._pool is None or not self._pool.is_usable
-        if self._pool is None or self.are_new:
-            self._pool = self._new_pool(report or (lambda _: None))
+    def start(
+        self, followers: Sequence[Follower], report: Callable[[list[Row]], None] | None, repeats_seeds: bool
+    ) -> tuple[int, list[Any]]:
+        self._report, self._repeats_seeds, self._passes = report, repeats_seeds, 0
+        self._epochs += 1
+        return self._epochs, self._begin(followers)
+
+    def _begin(self, followers: Sequence[Follower]) -> list[Any]:
+        """Start a pass in all children, and start the children if need be. Returns their openings."""
+        is_new = self._pool is None or not self._pool.is_usable
+        if self._pool is None or is_new:
+            self._pool = self._new_pool(self._report or (lambda _: None))
             # Unlike `weakref.finalize`, this also runs when a multiprocessing child exits, before it joins its own.
             self._stop = multiprocessing.util.Finalize(self, self._pool.close, exitpriority=10)
-        pool = self._pool
-        pool.next_epoch()
-        progress = progress or [Progress()] * self.num_workers
-        self._lanes = [_Lane(each) for each in progress]
-        self._ended = [None] * len(pool.children)
-
-        def order(index: int, own: Progress | None) -> Begin:
-            seeds = self._seeds[index % self.num_workers]
-            resume = (changes[index] if changes else None, own, fast_forward, caches[index] if caches else None)
-            return Begin(pool.epoch, seeds, self._iter_reset_fn, report is not None, *resume)
-
+        pool, later = self._pool, 0 if self._repeats_seeds else self._passes
+        pool.keeps_losses = self._restarts > 0
+        lanes = []
+        for index, follower in enumerate(followers):
+            seeds = self._seeds[index % self.num_workers]._of_pass(later)._state()
+            is_fresh = is_new and not isinstance(follower, _Unfollowed)
+            order = follower.replacement(follower.done) if is_fresh else follower.order()
+            lanes.append(_Lane(follower, Begin(0, seeds, self._iter_reset_fn, self._report is not None, order)))
+        self._lanes = lambda: lanes
+        if not self._passes:
+            self._first_seeds = [lane.begin.seeds for lane in lanes]
         try:
-            last = []
-            if pool.dispatcher is not None:
-                # First, so that no worker asks for items of an epoch that the dispatcher has not heard of.
-                pool.send(pool.dispatcher, order(self.num_workers, None))
-                last = [_started(pool, pool.dispatcher)]
-            for index, worker in enumerate(pool.workers):
-                pool.send(worker, order(index, progress[index]), _credit(pool, index, self._window))
-            self.started = [*(_started(pool, worker) for worker in pool.workers), *last]
+            for begins in self._past.values() if is_new else ():
+                self._send_all(pool, begins)
+                for child in pool.children:
+                    _await_end(pool, child)
+            replies = self._send_all(pool, [lane.begin for lane in lanes])
+            started = [self._revive(pool, i, each) if type(each) is Lost else each for i, each in enumerate(replies)]
         except BaseException:
             # Some graphs have been reset and others not.
             self.shutdown()
             raise
-        self._has_begun = True
+        self._has_begun, self._dispatcher_reports = True, started[-1].reports
+        self._passes += 1
+        return [each.opening for each in started]
+
+    def _send_all(self, pool: Pool, begins: list[Begin]) -> list[Any]:
+        """Begin a new epoch of the pool's, and return each child's answer."""
+        pool.next_epoch()
+        last = []
+        if pool.dispatcher is not None:
+            # First, so that no worker asks for items of an epoch that the dispatcher has not heard of.
+            pool.send(pool.dispatcher, begins[-1]._replace(epoch=pool.epoch))
+            last = [_answer(pool, pool.dispatcher)]
+        for index, worker in enumerate(pool.workers):
+            pool.send(worker, begins[index]._replace(epoch=pool.epoch), _credit(pool, index, self._window))
+        return [*(_answer(pool, worker) for worker in pool.workers), *last]
+
+    def _revive(self, pool: Pool, index: int, lost: Lost) -> Any:
+        """Replace a worker by one that goes on after the last item that it sent. Returns the new one's `Started`."""
+        lane, refusal = self._lanes()[index], None
+        while True:
+            if refusal is None:
+                self._count_loss(pool, lane, lost)
+            worker = pool.replace(index)
+            begin = lane.begin._replace(epoch=pool.epoch, order=lane.follower.replacement(lane.received, refusal))
+            try:
+                reply = self._catch_up(pool, index, worker, begin)
+            except Exception as error:
+                if refusal is not None or not pool.is_usable:
+                    raise
+                # The follower may know a slower way that works.
+                refusal = error
+                continue
+            if type(reply) is not Lost:
+                return reply
+            lost, refusal = reply, None
+
+    def _catch_up(self, pool: Pool, index: int, worker: Handle, begin: Begin) -> Any:
+        for begins in self._past.values():
+            pool.send(worker, begins[index]._replace(epoch=pool.epoch))
+            if type(reply := _await_end(pool, worker)) is Lost:
+                return reply
+        pool.send(worker, begin, _credit(pool, index, self._window))
+        return _answer(pool, worker)
+
+    def _count_loss(self, pool: Pool, lane: _Lane, lost: Lost) -> None:
+        """Warn of a worker's loss, or raise it if that was one too many."""
+        lane.losses.append(lane.received)
+        in_place = sum(lane.received - earlier <= MAX_ITEMS for earlier in lane.losses)
+        is_stuck = lane.losses.count(lane.received) >= _MOST_LOSSES_IN_PLACE and lost.was_working
+        if is_stuck or self._restarted >= self._restarts:
+            self.shutdown()
+            cause = (
+                f"It was lost {in_place} times, each time after about {lane.received} of its items, so the next "
+                f"sample probably kills it each time. Find that sample with `num_workers=0`, and leave it out."
+                if in_place > 1
+                else f"It is not replaced, since `max_restarts={self._restarts}` is used up."
+            )
+            raise type(lost.error)(f"{lost.error}\n{cause}")
+        self._restarted += 1
+        warnings.warn(
+            f"{lost.error}\nIt is replaced (restart {self._restarted} of {self._restarts}); no item is lost.",
+            stacklevel=1,
+        )
+
+    def remember(self, number: int, orders: Sequence[Any]) -> None:
+        if number not in self._past:
+            self._past[number] = [
+                lane.begin._replace(seeds=self._first_seeds[index], order=order, profile=False)
+                for index, (lane, order) in enumerate(zip(self._lanes(), orders, strict=True))
+            ]
 
     def __iter__(self) -> Iterator[Any]:
         if not self._has_begun:
-            self.begin()
+            followers = [lane.follower for lane in self._lanes()] or [_Unfollowed()] * self.children
+            for follower in followers:
+                follower.next_pass()
+            self._begin(followers)
+        return self._items()
+
+    def _items(self) -> Iterator[Any]:
         self._has_begun = False
-        pool, lanes = self._pool, self._lanes
+        pool, lanes = self._pool, self._lanes()
         assert pool is not None
         # After a resume, the turn is with the first worker that is behind.
         order = sorted(range(self.num_workers), key=lambda index: lanes[index].received)
         return self._rotate(pool, [self._stream(pool, index, lanes[index]) for index in order])
+
+    def drain(self) -> None:
+        for _ in self._items():
+            pass
 
     def _rotate(self, pool: Pool, streams: list[Iterator[Any]]) -> Iterator[Any]:
         now, next_check = time.monotonic, time.monotonic() + _CHECK_SECONDS
@@ -136,22 +231,28 @@ class WorkerSource(Dealt[Any]):
                 del item
             turn = streams.index(stream)
             streams = streams[turn + 1 :] + streams[:turn]
-        if pool.dispatcher is not None and self.started[-1].reports:
+        if pool.dispatcher is not None and self._dispatcher_reports:
             last = pool.receive(pool.dispatcher)
-            self._ended[-1] = last.after if isinstance(last, End) else None
+            self._lanes()[-1].summary = last.summary if isinstance(last, End) else None
 
     def _stream(self, pool: Pool, index: int, lane: _Lane) -> Iterator[Any]:
-        worker, decode = pool.workers[index], codec.decode
+        decode = codec.decode
         # Credit goes back in lots, to spare the worker a wake-up for each message.
         lot, owed = max(self._window // 4, 1), 0
         while True:
+            worker = pool.workers[index]
             if not self._window:
                 pool.send(worker, _credit(pool, index, 1))
             message = pool.receive(worker)
+            if type(message) is Lost:
+                self._revive(pool, index, message)
+                owed = 0
+                continue
             if type(message) is not Items:
                 break
+            if message.notes:
+                lane.follower.hear(message.notes)
             lane.received += len(message.entries)
-            lane.marks += message.marks
             owed += 1
             if self._window and (owed >= lot or type(message.entries[-1]) is codec.Packed):
                 pool.send(worker, _credit(pool, index, owed))
@@ -161,29 +262,46 @@ class WorkerSource(Dealt[Any]):
         if isinstance(message, Failed):
             assert message.error is not None
             raise message.error.rebuild()
-        lane.is_complete, self._ended[index] = True, message.after
+        lane.is_complete, lane.summary = True, message.summary
 
-    def summaries(self) -> list[Summary]:
-        """What each child carries into the next epoch, as far as it has said."""
-        return [ended or started.before for ended, started in zip(self._ended, self.started, strict=True)]
+    def received(self, child: int) -> int:
+        return self._lanes()[child].received
 
-    def progress(self, count: int) -> list[Progress]:
-        """Each worker's part of the first `count` items. A relay may have read further."""
-        if count == sum(lane.first.items for lane in self._lanes):
-            # Just resumed: the workers that had finished have yet to say so again.
-            return [lane.first for lane in self._lanes]
-        sizes = [lane.received if lane.is_complete else count for lane in self._lanes]
-        shares = [0] * len(sizes)
-        while count:
+    def summaries(self) -> list[Any]:
+        return [lane.summary for lane in self._lanes()]
+
+    def conclude(self, orders: Sequence[Any]) -> list[Any]:
+        pool = self._pool
+        if pool is None or not pool.is_usable:
+            return []
+        try:
+            replies = self._send_all(pool, [Begin(0, None, None, False, order) for order in orders])
+        except BaseException:
+            self.shutdown()
+            raise
+        return [
+            lane.summary if type(each) is Lost else each.summary
+            for lane, each in zip(self._lanes(), replies, strict=True)
+        ]
+
+    def split(self, count: int) -> list[int]:
+        lanes = self._lanes()[: self.num_workers]
+        shares = [lane.first for lane in lanes]
+        count -= sum(shares)
+        sizes = [lane.received if lane.is_complete else lane.first + count for lane in lanes]
+        # Those that are behind come first. One of them that has finished says so before the others have their turn.
+        order, most = sorted(range(len(lanes)), key=shares.__getitem__), max(shares)
+        for index in order:
+            if count > 0 and shares[index] < min(most, sizes[index]):
+                shares[index] += 1
+                count -= 1
+        while count > 0:
             open_lanes = [index for index, size in enumerate(sizes) if shares[index] < size]
             rounds = min(count // len(open_lanes), *(sizes[index] - shares[index] for index in open_lanes))
             for index in open_lanes if rounds else open_lanes[:count]:
                 shares[index] += rounds or 1
                 count -= rounds or 1
-        return [
-            Progress(share, next((mark for mark in reversed(lane.marks) if mark[0] <= share), None))
-            for share, lane in zip(shares, self._lanes, strict=True)
-        ]
+        return shares
 
     def call(self, action: str, fn: Callable[..., Any] | None, *arguments: Any) -> None:
         """Pause, resume or limit the children's graphs. They act on it after the item at hand."""
@@ -207,11 +325,15 @@ def _credit(pool: Pool, index: int, messages: int) -> Credit:
     return Credit(pool.epoch, messages, pool.workers[index].memory.take_freed())
 
 
-def _started(pool: Pool, child: Handle) -> Started:
+def _answer(pool: Pool, child: Handle) -> Any:
     reply = pool.receive(child)
-    if isinstance(reply, Inexact):
-        raise ShortcutFailed
     if isinstance(reply, Failed):
         assert reply.error is not None
         raise reply.error.rebuild()
+    return reply
+
+
+def _await_end(pool: Pool, child: Handle) -> End | Lost:
+    while type(reply := _answer(pool, child)) not in (End, Lost):
+        pass
     return reply

@@ -1,32 +1,36 @@
 """A worker process: runs its copy of the graph, and pushes the items to the main process."""
 
-import time
 from collections.abc import Iterator
 from typing import Any
 
-from torchdata.dataloader2._resume import replay
 from torchdata.dataloader2._run import profile
 from torchdata.dataloader2._workers import channel, link
 from torchdata.dataloader2._workers.child import Child
 from torchdata.dataloader2._workers.errors import RemoteError
 from torchdata.dataloader2._workers.inbox import Abandoned
 from torchdata.dataloader2._workers.outbox import Outbox
-from torchdata.dataloader2._workers.protocol import Alive, Begin, Credit, End, Failed, Inexact, Setup
-from torchdata.dataloader2.random import global_state
+from torchdata.dataloader2._workers.protocol import Begin, Credit, End, Failed, Setup
+from torchdata.dataloader2.random import SeedGenerator
 from torchdata.dataloader2.utils.worker import process_init_fn
 from torchdata.datapipes import _ranks
+from torchdata.datapipes._torch import set_worker_info
+
+
+def _announce(setup: Setup, datapipe: Any, seed: int) -> None:
+    set_worker_info(id=setup.info.worker_id, num_workers=setup.info.num_workers, seed=seed, dataset=datapipe)
 
 
 class Worker(Child):
     def __init__(self, name: str, setup: Setup, main: channel.Channel, ends: list[link.End]) -> None:
         _ranks.loader_worker = setup.info.worker_id, setup.info.num_workers
+        if setup.torch_worker_info:
+            _announce(setup, setup.datapipe, setup.info.worker_id)
         self._inbox = setup.inbox
         if self._inbox is not None:
             self._inbox.connect(ends[1], setup.on_demand)
         super().__init__(name, profile.WORKER, setup, process_init_fn(setup.datapipe, setup.info, setup.init_fn), main)
         self._outbox = Outbox(main, ends[0], setup.on_demand)
         self._epoch = -1
-        self._next_sign_of_life = 0.0
 
     def _run(self, begin: Begin) -> None:
         self._epoch = begin.epoch
@@ -34,21 +38,15 @@ class Worker(Child):
         outbox.open(begin.epoch)
         if self._inbox is not None:
             self._inbox.open(begin.epoch)
-        started = self._reset(begin, shared_seeds=False)
-        start = global_state.capture()
-        progress = begin.progress or replay.Progress()
-        try:
-            replay.replay_in_worker(self._pass, progress, begin.fast_forward, self._show_life)
-        except replay.ShortcutFailed:
-            self._main.send(Inexact(begin.epoch))
-            return
-        self._main.send(started)
-        if begin.caches is None:
-            self._push(self._pass.finish(lambda body: replay.marked(body, progress.items, start, outbox.mark)))
-        else:
-            self._pass.fill_caches(begin.caches, self._show_life)
+        if self._setup.torch_worker_info:
+            # The second seed is the one that torch's generator gets.
+            seeds = SeedGenerator._from_state(begin.seeds or (0, 0, 0, 0))
+            _announce(self._setup, self._datapipe, [seeds.generate_seed(), seeds.generate_seed()][1])
+        self._main.send(self._reset(begin, shared_seeds=False))
+        if (items := self._tracker.items(outbox.note, self._show_life)) is not None:
+            self._push(items)
         self._report(force=True)
-        self._finish(End(begin.epoch, self._summary()))
+        self._finish(End(begin.epoch, self._tracker.summary()))
 
     def _push(self, items: Iterator[Any]) -> None:
         put = self._outbox.put
@@ -78,11 +76,6 @@ class Worker(Child):
     def _leave(self) -> None:
         if self._inbox is not None:
             self._inbox.close()
-
-    def _show_life(self) -> None:
-        if self._setup.timeout is not None and time.monotonic() >= self._next_sign_of_life:
-            self._next_sign_of_life = time.monotonic() + self._setup.timeout / 10
-            self._main.send(Alive())
 
     def _receive(self, block: bool) -> None:
         if not self._main.messages and (block or channel.wait([self._main.fd], timeout=0)):

@@ -3,6 +3,7 @@
 import functools
 import types
 from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -24,6 +25,18 @@ def replace_input(pipe: DataPipe, old: DataPipe, new: DataPipe) -> None:
         )
 
 
+def slot_descriptors(owner: Any) -> list[Any]:
+    classes = [cls for cls in type(owner).__mro__ if "__slots__" in vars(cls)]
+    return [slot for cls in classes for slot in vars(cls).values() if type(slot) is types.MemberDescriptorType]
+
+
+def slots_of(owner: Any) -> Iterator[tuple[Any, Any]]:
+    """Each of the object's `__slots__` that is set, with its value."""
+    for slot in slot_descriptors(owner):
+        with suppress(AttributeError):
+            yield slot, slot.__get__(owner)
+
+
 class _Rewrite:
     def __init__(self, old: DataPipe, new: DataPipe) -> None:
         # By id: each value that has been seen, kept alive, and what stands for it now.
@@ -34,13 +47,9 @@ class _Rewrite:
         for name, value in list(state.items()) if type(state) is dict else ():
             if (new := self.value(value)) is not value:
                 vars(owner)[name] = new
-        classes = [cls for cls in type(owner).__mro__ if "__slots__" in vars(cls)]
-        for slot in (
-            slot for cls in classes for slot in vars(cls).values() if type(slot) is types.MemberDescriptorType
-        ):
-            with suppress(AttributeError):  # An empty slot.
-                if (new := self.value(slot.__get__(owner))) is not slot.__get__(owner):
-                    slot.__set__(owner, new)
+        for slot, value in slots_of(owner):
+            if (new := self.value(value)) is not value:
+                slot.__set__(owner, new)
 
     def value(self, value: Any) -> Any:
         """`value` with the replacement made: in place if it is mutable, else as a copy."""

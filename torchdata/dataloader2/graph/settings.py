@@ -3,8 +3,9 @@
 from collections.abc import Callable
 
 from torchdata.dataloader2.graph.sharding import is_sharding_point
-from torchdata.dataloader2.graph.utils import breadth_first, depth_first, has_method, is_stock
+from torchdata.dataloader2.graph.utils import breadth_first, depth_first, has_method
 from torchdata.dataloader2.random import SeedGenerator
+from torchdata.datapipes._traits import is_stock
 from torchdata.datapipes.utils.traverse import DataPipe, traverse_dps
 
 __all__ = ["set_datapipes_seed", "set_graph_random_seed"]
@@ -28,6 +29,12 @@ def fill_in_seeds(datapipe: DataPipe, seed_generator: SeedGenerator) -> None:
     """Seed only the stock pipes that would otherwise seed themselves at random."""
     turns = _turns(datapipe, seed_generator)
     _seed([(pipe, draw) for pipe, draw in turns if is_stock(pipe) and vars(pipe).get("_seed") is None])
+
+
+def seeding_order(datapipe: DataPipe) -> list[DataPipe]:
+    """The pipes that get a seed, in the order in which they do."""
+    pipes = (pipe for pipe, _ in _turns(datapipe, SeedGenerator(0)))
+    return [pipe for pipe in pipes if has_method(pipe, "set_seed") or has_method(pipe, "_offer_seed")]
 
 
 def _turns(datapipe: DataPipe, seed_generator: SeedGenerator) -> _Turns:

@@ -24,11 +24,6 @@ def as_iterable(datapipe: Any) -> Any:
     return MapToIterConverter(datapipe) if isinstance(datapipe, MapDataPipe) else datapipe
 
 
-def is_stock(pipe: object) -> bool:
-    """Whether the pipe's class is torch's or ours, so that we know what it does."""
-    return type(pipe).__module__.startswith(("torch.", "torchdata."))
-
-
 def has_method(pipe: object, name: str) -> bool:
     # Pipes answer a missing attribute with a slow `__getattr__`.
     return (hasattr(type(pipe), name) or name in vars(pipe)) and inspect.ismethod(getattr(pipe, name))

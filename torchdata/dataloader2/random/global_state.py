@@ -26,6 +26,13 @@ def seed_globals(draw: Callable[[], int]) -> None:
     numpy.random.seed(draw() >> 32)
 
 
+def seed_cpu(seed: int) -> None:
+    """Seed the three generators from a number of any size, quickly enough to do it for each item."""
+    random.seed(seed)
+    torch.default_generator.manual_seed(random.getrandbits(64))
+    numpy.random.seed(random.getrandbits(32))
+
+
 @functools.cache
 def _has_no_accelerator() -> bool:
     try:

@@ -54,6 +54,10 @@ class SeedGenerator:
         child._own = self._own.derive(worker_id)
         return child
 
+    def _of_pass(self, number: int) -> "SeedGenerator":
+        """The generator for a later pass of the same epoch."""
+        return SeedGenerator(_rngs=(self._shared.derive(number), self._own.derive(number))) if number else self
+
     def _move_on(self) -> None:
         """If workers have drawn from copies of these streams, go on to new ones, or the next epoch would repeat."""
         if self._is_spent:

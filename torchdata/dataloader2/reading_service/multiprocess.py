@@ -34,7 +34,13 @@ class MultiProcessingReadingService(ReadingServiceInterface):
         worker_init_fn: `worker_init_fn(datapipe, worker_info)` returns a worker's graph. Called once, after sharding.
         worker_reset_fn: `worker_reset_fn(datapipe, worker_info, seed_generator)` does so at each epoch, after seeding.
         timeout: seconds to wait for a worker's item, before a TimeoutError that shows the worker's stack.
+        max_restarts: how often, in the loader's life, a worker that has died or timed out is replaced.
+        torch_worker_info: whether `torch.utils.data.get_worker_info()` answers in the workers.
     """
+
+    # For a subclass that does not call `__init__`, and a service that an earlier release has pickled.
+    max_restarts, torch_worker_info = 0, False
+    _runner: WorkerSource | None = None
 
     def __init__(
         self,
@@ -45,6 +51,9 @@ class MultiProcessingReadingService(ReadingServiceInterface):
         worker_init_fn: InitFn | None = None,
         worker_reset_fn: ResetFn | None = None,
         timeout: float | None = None,
+        *,
+        max_restarts: int = 0,
+        torch_worker_info: bool = False,
     ) -> None:
         methods = multiprocessing.get_all_start_methods()
         if multiprocessing_context is not None and multiprocessing_context not in methods:
@@ -63,7 +72,8 @@ class MultiProcessingReadingService(ReadingServiceInterface):
         self.worker_init_fn = checked_hook("worker_init_fn", worker_init_fn)
         self.worker_reset_fn = checked_hook("worker_reset_fn", worker_reset_fn)
         self.timeout = timeout
-        self._source: WorkerSource | None = None
+        self.max_restarts = checked_count("max_restarts", max_restarts)
+        self.torch_worker_info = torch_worker_info
         # Does the work while there are no workers.
         self._in_process = InProcessReadingService()
         self._datapipe: Any = None
@@ -78,10 +88,17 @@ class MultiProcessingReadingService(ReadingServiceInterface):
             return self._in_process.initialize(datapipe)
         replicated = replicable_branch(datapipe)
         dispatched = dispatched_branch(replicated)
+        if dispatched is not None and self.max_restarts:
+            raise ValueError(
+                "`max_restarts` cannot replace a worker that gets its items from `sharding_round_robin_dispatch`, "
+                "which does not keep them. Use `sharding_filter`, or leave `max_restarts` at 0."
+            )
         inbox = None if dispatched is None else Inbox()
         in_worker = replicated if dispatched is None or inbox is None else substitute(replicated, dispatched, inbox)
         is_sharded = sharding_points(in_worker, SHARDING_PRIORITIES.MULTIPROCESSING) or inbox is not None
-        if self.num_workers > 1 and not (is_sharded or self.worker_init_fn or self.worker_reset_fn):
+        if self.num_workers > 1 and not (
+            is_sharded or self.worker_init_fn or self.worker_reset_fn or self.torch_worker_info
+        ):
             warnings.warn(
                 f"The graph has no sharding point, so each of the {self.num_workers} workers yields all of the data. "
                 f"Add `.sharding_filter()` after the source, as in `FileLister(root).shuffle().sharding_filter()`.",
@@ -91,43 +108,52 @@ class MultiProcessingReadingService(ReadingServiceInterface):
             _warn_of_reshuffled_shards(in_worker)
         window = self.worker_prefetch_cnt + math.ceil(self.main_prefetch_cnt / self.num_workers)
         info = WorkerInfo(self.num_workers, 0)
-        setup = Setup(info, in_worker, inbox, self.worker_init_fn, self.worker_reset_fn, not window, self.timeout)
-        self._source = WorkerSource(setup, dispatched, self.multiprocessing_context, window)
-        self._datapipe = substitute(datapipe, replicated, self._source)
+        setup = Setup(
+            info,
+            in_worker,
+            inbox,
+            self.worker_init_fn,
+            self.worker_reset_fn,
+            not window,
+            self.timeout,
+            self.torch_worker_info,
+        )
+        self._runner = WorkerSource(setup, dispatched, self.multiprocessing_context, window, self.max_restarts)
+        self._datapipe = substitute(datapipe, replicated, self._runner)
         return self._datapipe
 
     def initialize_iteration(
         self, seed_generator: SeedGenerator, iter_reset_fn: GraphFn | None = None
     ) -> GraphFn | None:
-        if self._source is None:
+        if self._runner is None:
             return self._in_process.initialize_iteration(seed_generator, iter_reset_fn)
         seed_generator._move_on()
         set_graph_random_seed(self._datapipe, seed_generator)
-        self._source.prepare(seed_generator, iter_reset_fn)
+        self._runner.prepare(seed_generator, iter_reset_fn)
         seed_generator._is_spent = True
         return None
 
     def finalize(self) -> None:
-        if self._source is not None:
-            self._source.shutdown()
+        if self._runner is not None:
+            self._runner.shutdown()
 
     def _pause(self, pause_fn: GraphFn | None = None) -> GraphFn | None:
-        if self._source is None:
+        if self._runner is None:
             return self._in_process._pause(pause_fn)
         call_each(pipes_of(self._datapipe), "pause")
-        self._source.call("pause", pause_fn)
+        self._runner.call("pause", pause_fn)
         return None
 
     def _resume(self, resume_fn: GraphFn | None = None) -> GraphFn | None:
-        if self._source is None:
+        if self._runner is None:
             return self._in_process._resume(resume_fn)
-        self._source.call("resume", resume_fn)
+        self._runner.call("resume", resume_fn)
         call_each(reversed(pipes_of(self._datapipe)), "resume")
         return None
 
     def _limit(self, num_batches: int | None, limit_fn: Callable[..., Any] | None = None) -> Callable[..., Any] | None:
-        if self._source is not None and limit_fn is not None:
-            self._source.call("limit", limit_fn, num_batches)
+        if self._runner is not None and limit_fn is not None:
+            self._runner.call("limit", limit_fn, num_batches)
         return limit_fn
 
 

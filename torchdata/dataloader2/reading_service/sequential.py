@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from torchdata.dataloader2._resume.values import load_data
 from torchdata.dataloader2.graph import DataPipe
 from torchdata.dataloader2.random import SeedGenerator
 from torchdata.dataloader2.reading_service.interface import (
@@ -64,7 +65,7 @@ class SequentialReadingService(CheckpointableReadingServiceInterface):
         )
 
     def restore(self, datapipe: DataPipe, serialized_state: bytes) -> DataPipe:
-        states = pickle.loads(serialized_state)
+        states = load_data(serialized_state)
         if len(states) != len(self.reading_services):
             raise ValueError(
                 f"The state is of {len(states)} reading services, but there are {len(self.reading_services)}."

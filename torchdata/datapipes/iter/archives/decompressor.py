@@ -18,6 +18,7 @@ from torchdata.datapipes._io.pairs import open_streams
 from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes._io.seeking import random_access
 from torchdata.datapipes._io.streams import parent_of_members, read_up_to
+from torchdata.datapipes._traits import Traits, same_count
 from torchdata.datapipes.iter.archives.tar_file import CheckedTarFile
 from torchdata.datapipes.iter.archives.zip_loader import open_zip
 
@@ -93,7 +94,7 @@ def _open_tar(path: str, source: StreamWrapper) -> tarfile.TarFile:
 
 
 @functional_datapipe("decompress")
-class Decompressor(Stage[tuple[str, StreamWrapper]]):
+class Decompressor(Stage[tuple[str, StreamWrapper]], sized=False):
     """Yields `(path, opened)` for each `(path, binary stream)` of gzip, zlib, xz, bz2, zstd, tar or zip.
 
     >>> import gzip, io
@@ -127,6 +128,9 @@ class Decompressor(Stage[tuple[str, StreamWrapper]]):
         if kind is CompressionType.TAR:
             return _open_tar(path, source)
         return decompressed(path, source, _COMPRESSIONS[kind], trusted=self.file_type is not None)
+
+    def declare_traits(self) -> Traits:
+        return Traits(count=same_count, drops=False, holds=False)
 
     def process_items(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
         for path, stream in open_streams(self, items, binary=True):

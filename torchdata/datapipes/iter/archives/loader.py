@@ -11,6 +11,7 @@ from torch.utils.data.datapipes.utils.common import StreamWrapper
 from torchdata.datapipes._base import Stage
 from torchdata.datapipes._io.pairs import open_streams
 from torchdata.datapipes._io.redaction import shown
+from torchdata.datapipes._traits import Traits
 from torchdata.datapipes.utils.lengths import declared_length
 
 
@@ -25,6 +26,9 @@ class Loader(Stage[tuple[str, StreamWrapper]]):
 
     def _members(self, path: str, stream: Any) -> Iterator[tuple[str, StreamWrapper]]:
         raise NotImplementedError
+
+    def declare_traits(self) -> Traits:
+        return Traits(total=None if self.length == -1 else self.length, settings={})
 
     def process_items(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
         for path, stream in open_streams(self, items, binary=True):

@@ -51,6 +51,9 @@ class InMemoryCacheHolder(Pipe[T_co]):
         """Whether kept items stand in for some or all of the input."""
         return self.cache is not None and (bool(self.cache) or not self.idx)
 
+    def _forget(self) -> None:
+        self.cache, self.idx = None, 0
+
     def declare_traits(self) -> Traits:
         return Traits(drops=False, repeats=True, settings={})
 
@@ -62,7 +65,7 @@ class InMemoryCacheHolder(Pipe[T_co]):
         if self.cache is not None and self._is_loaded() and self._shards == shards and not (self.idx and shuffled):
             yield from self._replay(self.idx, self.cache)
         else:
-            self.cache, self.idx = None, 0
+            self._forget()
             yield from self._load(shards, shuffled)
 
     def _load(self, shards: list[tuple[int, int]], shuffled: bool) -> Iterator[T_co]:

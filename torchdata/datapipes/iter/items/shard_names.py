@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch.utils.data import IterDataPipe, functional_datapipe
 
 from torchdata.datapipes._base import Stage
+from torchdata.datapipes._traits import Traits
 
 _TOKEN = re.compile(r"\{([0-9]+)\.\.([0-9]+)\}|[{},]|[^{},]+")
 # Expansion recurses once for each pair of braces.
@@ -138,7 +139,7 @@ class Pattern:
 
 
 @functional_datapipe("shard_expand")
-class ShardExpander(Stage[str]):
+class ShardExpander(Stage[str], sized=False):
     """Expand each `{low..high}` and `{a,b}` in a name, keeping zero padding, and split it at each `::`.
 
     >>> list(IterableWrapper(["train-{08..10}.tar"]).shard_expand())
@@ -152,6 +153,9 @@ class ShardExpander(Stage[str]):
 
     def __init__(self, source_datapipe: IterDataPipe[str]) -> None:
         self.source_datapipe = source_datapipe
+
+    def declare_traits(self) -> Traits:
+        return Traits(lists=True, settings={})
 
     def process_items(self, items: Iterable[str]) -> Iterator[str]:
         for item in items:

@@ -37,7 +37,9 @@ class MapOrSkip(Stage[T_co]):
     not caught. It has no length.
     """
 
-    _run_state = ("_skipped",)
+    _run_state = ("_skipped", "_is_resumed")
+    # Set by a loader whose next pass starts in mid-epoch, where the few items that are left may all be bad.
+    _is_resumed = False
     # Over all passes of this object, because one epoch can hold many, as under `cycle`.
     _skipped = 0
 
@@ -62,6 +64,7 @@ class MapOrSkip(Stage[T_co]):
     def process_items(self, items: Iterable[Any]) -> Iterator[T_co]:
         apply = mapping(self.fn, self.input_col, self.output_col)
         seen = in_a_row = 0
+        is_whole, self._is_resumed = not self._is_resumed, False
         failure = ""
         for seen, item in enumerate(items, 1):
             # Before the call, which may take the key out.
@@ -83,7 +86,7 @@ class MapOrSkip(Stage[T_co]):
             else:
                 in_a_row = 0
                 yield result
-        if seen and in_a_row == seen:
+        if is_whole and seen and in_a_row == seen:
             raise RuntimeError(
                 f"map_or_skip failed on every one of its {seen} items. Use `map` to see the traceback. "
                 f"The last was {failure}"

@@ -15,6 +15,7 @@ from torchdata.datapipes._io.pairs import open_streams
 from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes._io.streams import read_up_to
 from torchdata.datapipes._optional import require
+from torchdata.datapipes._traits import Traits
 from torchdata.datapipes.iter.records.tfrecord_example import (
     BadRecord,
     TFRecordExample,
@@ -128,6 +129,9 @@ class TFRecordLoader(Stage[TFRecordExample]):
                 raise RuntimeError(f"Cannot read record {index} of {shown(path)}, at byte {offset}: {error}") from None
             offset += _FRAME_BYTES + len(record)
             yield example
+
+    def declare_traits(self) -> Traits:
+        return Traits(total=None if self.length == -1 else self.length, settings={})
 
     def process_items(self, items: Iterable[Any]) -> Iterator[TFRecordExample]:
         for path, stream in open_streams(self, items, binary=True):

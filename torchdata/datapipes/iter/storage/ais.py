@@ -13,6 +13,7 @@ from torchdata.datapipes._io.redaction import Redaction
 from torchdata.datapipes._io.retries import Target
 from torchdata.datapipes._io.source_streams import SourceStream
 from torchdata.datapipes._optional import require
+from torchdata.datapipes._traits import Traits, same_count
 from torchdata.datapipes.iter.storage.clients import ClientStage, split_object_url
 from torchdata.datapipes.utils.lengths import SameLength, declared_length
 
@@ -44,7 +45,7 @@ class _AISStage(ClientStage[T_co]):
 
 
 @functional_datapipe("list_files_by_ais")
-class AISFileLister(_AISStage[str]):
+class AISFileLister(_AISStage[str], sized=False):
     """Yield the URL of every object whose own starts with an input, such as "ais://bucket/folder/", sorted.
 
     >>> shards = IterableWrapper(["ais://bucket/train/"]).list_files_by_ais("http://127.0.0.1:8080", length=8)
@@ -54,6 +55,9 @@ class AISFileLister(_AISStage[str]):
     `url` is the cluster's endpoint. The scheme of an input names the bucket's provider: "ais", "aws", "gcp", "azure" or
     "oci". `length` is only what `len` answers.
     """
+
+    def declare_traits(self) -> Traits:
+        return Traits(lists=True, total=None if self.length == -1 else self.length, settings={})
 
     def process_items(self, items: Iterable[Any]) -> Iterator[str]:
         for root in items:
@@ -83,6 +87,9 @@ class AISFileLoader(_AISStage[tuple[str, StreamWrapper]], SameLength[tuple[str, 
 
     The stream cannot seek. A dropped download is resumed.
     """
+
+    def declare_traits(self) -> Traits:
+        return Traits(count=same_count, drops=False, holds=False, opens=True)
 
     def process_items(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
         for url in items:

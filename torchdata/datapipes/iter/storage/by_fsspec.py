@@ -17,6 +17,7 @@ from torchdata.datapipes._io.retries import Target
 from torchdata.datapipes._io.source_streams import SourceStream
 from torchdata.datapipes._io.stores import file_errors
 from torchdata.datapipes._io.writing import destination, write_mode
+from torchdata.datapipes._traits import Traits
 from torchdata.datapipes.iter.storage.listing import Masks, matches, roots_pipe
 from torchdata.datapipes.iter.storage.opening import DEFAULT_MOST_FAILURES, SkippingOpener, read_mode, redacted
 from torchdata.datapipes.utils.lengths import SameLength
@@ -29,7 +30,7 @@ _FILE_ATTRIBUTES = ("fs", "path", "size", "mode", "details", "info", "full_name"
 
 
 @functional_datapipe("list_files_by_fsspec")
-class FSSpecFileLister(Stage[str]):
+class FSSpecFileLister(Stage[str], sized=False):
     """Yield the URLs in each folder of `root`, sorted; a file is yielded as given. `kwargs` go to the file system.
 
     >>> _ = list(IterableWrapper([("memory://notes/a.txt", ""), ("memory://notes/b.csv", "")]).save_by_fsspec())
@@ -46,6 +47,9 @@ class FSSpecFileLister(Stage[str]):
         self.datapipe = roots_pipe(root)
         self.masks = masks
         self.kwargs_for_connection = kwargs
+
+    def declare_traits(self) -> Traits:
+        return Traits(lists=True, settings={})
 
     def process_items(self, items: Iterable[Any]) -> Iterator[str]:
         for root in map(os.fspath, items):

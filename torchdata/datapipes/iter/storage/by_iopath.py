@@ -14,6 +14,7 @@ from torchdata.datapipes._io.redaction import Redaction
 from torchdata.datapipes._io.retries import Target
 from torchdata.datapipes._io.writing import destination, gathered, replacing, write_data, write_mode
 from torchdata.datapipes._optional import require
+from torchdata.datapipes._traits import Traits, same_count
 from torchdata.datapipes.iter.storage.clients import ClientStage
 from torchdata.datapipes.iter.storage.listing import Masks, matches, roots_pipe
 from torchdata.datapipes.iter.storage.opening import read_mode, redacted
@@ -61,7 +62,7 @@ class _IoPathStage(ClientStage[T_co]):
 
 
 @functional_datapipe("list_files_by_iopath")
-class IoPathFileLister(_IoPathStage[str]):
+class IoPathFileLister(_IoPathStage[str], sized=False):
     """Yield the paths in each folder of `root`, sorted; a file is yielded as given.
 
     >>> _ = list(IterableWrapper([("notes/a.txt", ""), ("notes/b.csv", "")]).save_to_disk())
@@ -78,6 +79,9 @@ class IoPathFileLister(_IoPathStage[str]):
         super().__init__(pathmgr, handler)
         self.datapipe = roots_pipe(root)
         self.masks = masks
+
+    def declare_traits(self) -> Traits:
+        return Traits(lists=True, settings={})
 
     def process_items(self, items: Iterable[Any]) -> Iterator[str]:
         for root in map(os.fspath, items):
@@ -116,6 +120,9 @@ class IoPathFileOpener(_IoPathStage[tuple[str, StreamWrapper]], SameLength[tuple
         super().__init__(pathmgr, handler)
         self.source_datapipe = source_datapipe
         self.mode = mode
+
+    def declare_traits(self) -> Traits:
+        return Traits(count=same_count, drops=False, holds=False, opens=True)
 
     def process_items(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
         for path in items:

@@ -12,6 +12,7 @@ from torch.utils.data.datapipes.utils.common import StreamWrapper
 from torchdata.datapipes._io.digests import Digests, checked_hash_type
 from torchdata.datapipes._io.sources import source_of
 from torchdata.datapipes._io.streams import can_seek
+from torchdata.datapipes._traits import Traits, same_count
 from torchdata.datapipes.utils.lengths import SameLength
 
 
@@ -40,6 +41,9 @@ class HashChecker(SameLength[tuple[str, Any]]):
         self.hash_dict = hash_dict
         self.hash_type = checked_hash_type(hash_type)
         self.rewind = rewind
+
+    def declare_traits(self) -> Traits:
+        return Traits(count=same_count, drops=False, holds=False)
 
     def process_items(self, items: Iterable[Any]) -> Iterator[tuple[str, Any]]:
         digests = Digests(self.hash_dict, self.hash_type)

@@ -9,6 +9,7 @@ from torch.utils.data.datapipes.utils.common import StreamWrapper
 from torchdata.datapipes._io.redaction import RedactedFile, Redaction, public_name
 from torchdata.datapipes._io.retries import retry_seconds
 from torchdata.datapipes._io.sources import read_ahead_bytes
+from torchdata.datapipes._traits import Traits, same_count
 from torchdata.datapipes.utils.arguments import at_least
 from torchdata.datapipes.utils.lengths import SameLength
 
@@ -45,6 +46,11 @@ class SkippingOpener(SameLength[tuple[str, StreamWrapper]]):
     def _opener(self) -> Callable[[Any], tuple[Any, StreamWrapper]]:
         """The function that opens the inputs of one pass."""
         raise NotImplementedError
+
+    def declare_traits(self) -> Traits:
+        return Traits(
+            count=None if self.skip_on_error else same_count, drops=self.skip_on_error, holds=False, opens=True
+        )
 
     def process_items(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
         # A mistyped setting is an error of the run, which must not pass for one of each file.

@@ -13,6 +13,7 @@ from torchdata.datapipes._io.remote_sources import block_bytes
 from torchdata.datapipes._io.s3_client import S3Client
 from torchdata.datapipes._io.source_streams import SourceStream
 from torchdata.datapipes._optional import require
+from torchdata.datapipes._traits import Traits
 from torchdata.datapipes.iter.storage.clients import ClientStage, split_object_url
 from torchdata.datapipes.iter.storage.listing import Masks, matches
 from torchdata.datapipes.iter.storage.opening import DEFAULT_MOST_FAILURES, SkippingOpener
@@ -39,7 +40,7 @@ class _S3Stage(ClientStage[T_co]):
 
 
 @functional_datapipe("list_files_by_s3")
-class S3FileLister(_S3Stage[str]):
+class S3FileLister(_S3Stage[str], sized=False):
     """Yield the URL of every object whose own starts with an input, such as "s3://bucket/folder/", in key order.
 
     >>> shards = IterableWrapper(["s3://bucket/train/"]).list_files_by_s3(masks="*.tar", length=8)
@@ -62,6 +63,9 @@ class S3FileLister(_S3Stage[str]):
         super().__init__(source_datapipe, request_timeout_ms, region)
         self.length = length
         self.masks = masks
+
+    def declare_traits(self) -> Traits:
+        return Traits(lists=True, total=None if self.length == -1 else self.length, settings={})
 
     def process_items(self, items: Iterable[Any]) -> Iterator[str]:
         for root in items:

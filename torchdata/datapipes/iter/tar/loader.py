@@ -13,7 +13,7 @@ from torch.utils.data.datapipes.utils.common import StreamWrapper
 from torchdata.datapipes._base import Stage
 from torchdata.datapipes._io.pairs import type_names
 from torchdata.datapipes._io.sources import read_ahead_bytes
-from torchdata.datapipes._traits import may_read_ahead
+from torchdata.datapipes._traits import Traits, may_read_ahead
 from torchdata.datapipes.iter.tar.reader import MODE_NAMES, ArchiveReader, Batch, Shard, ShardInfo
 from torchdata.datapipes.iter.tar.samples import member_path, samples_of
 from torchdata.datapipes.iter.tar.shard import ReadHistory
@@ -188,6 +188,10 @@ class TarArchiveLoader(Stage[tuple[str, StreamWrapper]]):
         """The same for the samples that `webdataset` would make of the members."""
         for shard, batches in self._shards(items):
             yield samples_of(shard, batches, self._learnt().checked)
+
+    def declare_traits(self) -> Traits:
+        total = None if self.length == -1 else self.length
+        return Traits(groups=self._members_by_shard, total=total, settings={})
 
     def process_items(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
         for members in self._members_by_shard(items):

@@ -11,6 +11,7 @@ from torch.utils.data import functional_datapipe
 from torchdata.datapipes._base import Stage
 from torchdata.datapipes._io.pairs import type_names
 from torchdata.datapipes._io.redaction import shown, shown_key
+from torchdata.datapipes._traits import Traits
 from torchdata.datapipes.iter.tar.headers import key_length
 from torchdata.datapipes.iter.tar.reader import Batch, ShardInfo
 
@@ -136,7 +137,7 @@ def samples_of(
 
 
 @functional_datapipe("webdataset")
-class WebDataset(Stage[dict[str, Any]]):
+class WebDataset(Stage[dict[str, Any]], sized=False):
     """Groups neighbouring (path, value) pairs whose paths differ only in their extension into one dictionary.
 
     >>> files = [("s.tar/cat.jpg", "picture"), ("s.tar/cat.seg.png", "mask"), ("s.tar/dog.jpg", "photo")]
@@ -156,6 +157,9 @@ class WebDataset(Stage[dict[str, Any]]):
 
     def __init__(self, source_datapipe: Iterable[tuple[str, Any]]) -> None:
         self.source_datapipe = source_datapipe
+
+    def declare_traits(self) -> Traits:
+        return Traits(fuses=lambda reader: getattr(reader, "_samples_by_shard", None), settings={})
 
     def process_items(self, items: Iterable[Any]) -> Iterator[dict[str, Any]]:
         sample: dict[str, Any] = {}

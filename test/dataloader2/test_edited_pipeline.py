@@ -1,0 +1,245 @@
+"""A checkpoint meets a script that has been edited since."""
+
+import pickle
+import re
+import warnings
+import zlib
+from functools import partial
+
+import numpy
+import pytest
+
+from support import stored_states
+from support.loaders import Rotating, augment, numbers, take, workers
+from support.shards import checked_key, write_shards
+from torchdata.dataloader2 import DataLoader2
+from torchdata.datapipes.iter import FileLister, IterableWrapper, IterDataPipe, SampleMultiplexer
+
+
+def tag(label, item):
+    return item, label
+
+
+def pipeline(source, label=1, buffer=8, batch=2, edit=lambda pipe: pipe):
+    pipe = source.shuffle().sharding_filter().open_files("rb").load_from_tar().webdataset().shuffle(buffer_size=buffer)
+    return edit(pipe.map(checked_key)).map(partial(tag, label)).batch(batch)
+
+
+def own(pipe, service=None):
+    return DataLoader2(pipe, reading_service=service, save_graph=False)
+
+
+def saved_after(count, loader):
+    with loader:
+        items = iter(loader)
+        take(items, count)
+        return loader.state_dict(), list(items)
+
+
+def unpacked(state):
+    return repr(state).encode() + zlib.decompressobj().decompress(state["rank_0"]["position"])
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "old").mkdir()
+    write_shards(tmp_path / "old", 4, 10)
+    return tmp_path / "old"
+
+
+@pytest.mark.parametrize("save_graph", [False, True])
+@pytest.mark.parametrize("service", [None, workers()])
+@pytest.mark.parametrize(
+    "edit", [lambda pipe: pipe.map(str), lambda pipe: pipe.map_or_skip(str), lambda pipe: pipe.threadpool_map(str)]
+)
+def test_maps_may_change_and_the_data_may_move(folder, save_graph, service, edit):
+    loader = DataLoader2(pipeline(FileLister(str(folder))), reading_service=service, save_graph=save_graph)
+    state, rest = saved_after(7, loader)
+    moved = sorted(map(str, folder.rename(folder.parent / "new").iterdir()))
+    with own(pipeline(IterableWrapper(moved), label=2, edit=edit), service) as loader, warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        loader.load_state_dict(state)
+        assert loader.state_dict()["serialized_datapipe"] is None
+        assert list(loader) == [[(key, 2) for key, _ in batch] for batch in rest]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"batch": 3}, "Batcher's batch_size was 2, and is 3"),
+        ({"buffer": 9}, "Shuffler's buffer_size was 8, and is 9"),
+        ({"edit": lambda pipe: pipe.shuffle()}, "Shuffler has been added"),
+        ({"edit": lambda pipe: pipe.filter(bool)}, "Filter has been added"),
+        ({"files": lambda paths: paths[1:]}, "list of files.*had 4 entries, and has 3"),
+        ({"files": lambda paths: paths[::-1]}, "list of files.*other names"),
+    ],
+)
+def test_a_change_of_order_is_refused_by_name(folder, options, words):
+    paths, options = sorted(map(str, folder.iterdir())), dict(options)
+    state, _ = saved_after(3, own(pipeline(IterableWrapper(paths))))
+    loader = own(pipeline(IterableWrapper(options.pop("files", list)(paths)), **options))
+    with pytest.raises(ValueError, match=f"{words}.*restart_epoch=True"):
+        loader.load_state_dict(state)
+    loader.load_state_dict(state, restart_epoch=True)
+    assert sum(map(len, loader)) >= 30
+
+
+def test_a_map_that_gives_a_shuffle_another_seed_is_refused():
+    def mix(edit):
+        return edit(numbers(9).shuffle()).zip(
+            IterableWrapper(range(9)).shuffle().map(str), IterableWrapper("abc").shuffle()
+        )
+
+    state, _ = saved_after(1, own(mix(lambda pipe: pipe)))
+    with pytest.raises(ValueError, match="order of seeding"):
+        own(mix(lambda pipe: pipe.map(str).map(str))).load_state_dict(state)
+
+
+def test_between_epochs_anything_may_change():
+    list(loader := own(numbers(6).batch(2)))
+    edited = own(numbers(9).batch(3))
+    edited.load_state_dict(loader.state_dict())
+    assert len(list(edited)) == 3
+
+
+def fails_on(bad, item):
+    return 1 // (item not in bad) * item
+
+
+def test_a_decoder_that_has_been_mended_shifts_nothing():
+    state, rest = saved_after(300, own(numbers(400).map_or_skip(partial(fails_on, (298, 299))), workers(1)))
+    with own(numbers(400).map_or_skip(partial(fails_on, ())), workers(1)) as loader:
+        loader.load_state_dict(state)
+        assert list(loader) == rest
+    with own(numbers(400).map(abs), workers(1)) as loader, pytest.raises(ValueError, match="dropped by MapOrSkip"):
+        loader.load_state_dict(state)
+        iter(loader)
+
+
+class Signing:
+    def __init__(self):
+        self.url, self.calls = "", 0
+
+    def __call__(self, item):
+        self.url, self.calls = "https://host/a?signature=SECRET", self.calls + 1
+        return self.calls
+
+
+def test_the_state_holds_no_code_and_no_credential():
+    def make():
+        return own(IterableWrapper(["https://user:SECRET@host/a.tar?key=SECRET"] * 3).map(augment).map(Signing()))
+
+    list(loader := make())
+    state, rest = saved_after(1, loader)
+    assert not any(word in unpacked(state) for word in (b"SECRET", b"augment", b"host"))
+    (loader := make()).load_state_dict(state)
+    with pytest.warns(UserWarning, match="fn.url had changed.*save_graph=False"):
+        assert list(loader) == rest == [5, 6]
+
+
+class Bomb:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+class Declaring:
+    def __init__(self, path):
+        self.state, self.path = None, path
+
+    def __call__(self, item):
+        self.state = Bomb(self.path)
+        return item
+
+    def state_dict(self):
+        return {"state": self.state}
+
+    def load_state_dict(self, state):
+        self.state = state["state"]
+
+
+def test_loading_runs_no_code(tmp_path):
+    bomb, pipe = pickle.dumps(Bomb(path := tmp_path / "ran")), numbers(5).map(Declaring(tmp_path / "ran"))
+    state, rest = saved_after(2, DataLoader2(pipe))
+    for edit in (
+        {"serialized_datapipe": bomb},
+        {"randomness_state": (None, True, bomb, bomb)},
+        {"rank_0": {"position": zlib.compress(bomb)}},
+        {"rank_0": None, "any_rank": bomb},
+    ):
+        with pytest.raises(ValueError, match="damaged"):
+            own(pipe).load_state_dict({**state, **edit})
+    (loader := own(pipe)).load_state_dict(state)
+    with pytest.warns(UserWarning, match="was not saved"):
+        assert list(loader) == rest
+    assert not path.exists()
+
+
+def test_any_damaged_byte_of_the_position_is_a_value_error():
+    state, _ = saved_after(2, own(numbers(5)))
+    packed = state["rank_0"]["position"]
+    for at in range(len(packed)):
+        for damaged in packed[:at], packed[:at] + bytes([packed[at] ^ 255]) + packed[at + 1 :]:
+            with pytest.raises(ValueError, match="damaged"):
+                own(numbers(5)).load_state_dict({**state, "rank_0": {"position": damaged}})
+
+
+def test_what_earlier_epochs_changed_follows_its_stage():
+    list(loader := own(Rotating(9).map(str)))
+    state, rest = saved_after(2, loader)
+    (edited := own(Rotating(9).map(abs).map(str))).load_state_dict(state)
+    assert list(edited) == rest
+
+
+def test_a_state_without_a_graph_needs_a_pipeline():
+    state, rest = saved_after(2, own(numbers(5)))
+    with pytest.raises(ValueError, match="own pipeline"):
+        DataLoader2.from_state(state, None)
+    (loader := DataLoader2(numbers(5))).load_state_dict(state)
+    assert list(loader) == rest
+
+
+def test_a_state_of_format_1_on_an_own_pipeline(tmp_path, monkeypatch):
+    state, epochs = pickle.loads(stored_states.path(1).read_bytes())["workers"]
+    monkeypatch.chdir(tmp_path)
+    stored_states.write_data()
+    with own(stored_states.pipeline(), workers()) as loader:
+        with pytest.warns(UserWarning, match="format 1"):
+            loader.load_state_dict(state)
+        assert [list(loader), list(loader)] == epochs
+
+
+class Scaling(IterDataPipe):
+    def __init__(self, source, factor):
+        self.source, self.factor, self.table = source, factor, numpy.full(3, numpy.nan)
+
+    def __iter__(self):
+        yield from (item * self.factor for item in self.source)
+
+
+def built(size=1, factor=2, batch=2, more=False):
+    mixed = SampleMultiplexer({numbers(9).shuffle(): 1, numbers(9).map(lambda item: item + size): 1})
+    pipe = Scaling(mixed, factor).batch(batch)
+    return pipe.map(list) if more else pipe
+
+
+@pytest.mark.filterwarnings("ignore:.*not supported by pickle")
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        ({}, None),
+        ({"size": 2}, r"Mapper\(<lambda>\) has another `fn`"),
+        ({"factor": 3}, r"Scaling has another `factor` \(2, not 3\)"),
+        ({"batch": 3}, "Batcher has another `batch_size`"),
+        ({"more": True}, r"nothing where the loader's has Mapper\(list\)"),
+    ],
+)
+def test_by_default_the_saved_pipeline_runs_and_a_difference_is_named(edit, words, recwarn):
+    state, rest = saved_after(2, DataLoader2(built()))
+    (loader := DataLoader2(built(**edit))).load_state_dict(state)
+    assert list(loader) == rest
+    told = [str(warning.message) for warning in recwarn if "save_graph=False" in str(warning.message)]
+    assert len(told) == bool(words)
+    assert all(re.search(words, each) for each in told)
