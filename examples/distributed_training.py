@@ -1,8 +1,9 @@
 """Trains a small classifier on several ranks, with checkpoints from which it resumes in mid-epoch.
 
-usage: torchrun --standalone --nproc-per-node 2 distributed_training.py FOLDER
+usage: torchrun --standalone --nproc-per-node 2 distributed_training.py FOLDER [--shards URL]
 
-FOLDER gets a few shards and the checkpoint. Kill the job and start it again: it ends with the very same weights.
+FOLDER gets the checkpoint, and a few shards unless you name your own. Kill the job and start it again: it ends with the
+very same weights. Start it on another number of ranks: it goes on with the samples that it had not yet seen.
 It needs the `images` and `progress` extras.
 """
 
@@ -10,6 +11,7 @@ import argparse
 import hashlib
 import os
 import random
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,43 +27,40 @@ from torchdata.dataloader2 import (
     MultiProcessingReadingService,
     SequentialReadingService,
 )
-from torchdata.datapipes.iter import FileLister
+from torchdata.datapipes.iter import TarSamples
 from torchdata.datapipes.utils import decode_sample
 
 
-def augment(sample: dict[str, Any]) -> tuple[torch.Tensor, int]:
+def augment(sample: dict[str, Any]) -> tuple[torch.Tensor, int, str]:
     pixels = torch.from_numpy(numpy.array(sample[".jpg"].resize((8, 8)))) / 255
     if random.random() < 0.5:
         pixels = pixels.flip(1)
-    return (pixels + 0.1 * torch.randn_like(pixels)).flatten(), sample[".cls"]
+    return (pixels + 0.1 * torch.randn_like(pixels)).flatten(), sample[".cls"], sample["__key__"]
 
 
-def make_loader(shards: Path) -> DataLoader2[Any]:
-    pipe = FileLister(str(shards), "*.tar").shuffle().sharding_filter().open_files("rb").load_from_tar().webdataset()
-    pipe = pipe.shuffle(buffer_size=100).map(decode_sample).map(augment).batch(8).collate()
+def make_loader(shards: str) -> DataLoader2[Any]:
+    decode = partial(decode_sample, extended=True, upright_rgb=True)
+    pipe = TarSamples(shards, shuffle=True, buffer_size=100).map_or_skip(decode).map(augment).batch(8).collate()
     service = SequentialReadingService(DistributedReadingService(), MultiProcessingReadingService(num_workers=2))
-    loader: DataLoader2[Any] = DataLoader2(pipe, reading_service=service)
+    loader: DataLoader2[Any] = DataLoader2(pipe, reading_service=service, save_graph=False)
     loader.seed(0)
     return loader
 
 
 def save(path: Path, step: int, parts: dict[str, Any]) -> None:
-    state = {name: part.state_dict() for name, part in parts.items()}
-    loaders: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(loaders, state["loader"])
+    # One rank's state is enough for all ranks, however many they will be.
     if dist.get_rank() == 0:
-        # Each rank's position has a key of its own, so the loaders' states merge into one.
-        state["loader"] = {key: value for loader in loaders for key, value in loader.items()}
+        state = {name: part.state_dict() for name, part in parts.items()}
         torch.save({"step": step, **state}, path.with_suffix(".part"))
         path.with_suffix(".part").replace(path)
 
 
-def train(folder: Path, steps: int, save_every: int) -> None:
+def train(args: argparse.Namespace) -> None:
     torch.manual_seed(0)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8 * 8 * 3, len(COLOURS)))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
-    checkpoint, step = folder / "checkpoint.pt", 0
-    with make_loader(folder / "shards") as loader:
+    checkpoint, step, steps = args.folder / "checkpoint.pt", 0, args.steps
+    with make_loader(args.shards or str(args.folder / "shards")) as loader:
         parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "loader": loader}
         if checkpoint.exists():
             state = torch.load(checkpoint, weights_only=False)
@@ -71,14 +70,17 @@ def train(folder: Path, steps: int, save_every: int) -> None:
         print(f"rank {dist.get_rank()} (pid {os.getpid()}) starts at step {step}\n", end="", flush=True)
         with tqdm(initial=step, total=steps, disable=dist.get_rank() != 0) as progress:
             while step < steps:
-                for inputs, labels in loader:
+                for inputs, labels, keys in loader:
+                    if args.log_samples:
+                        with open(args.folder / f"samples-{os.getpid()}.log", "a") as log:
+                            print(step, *keys, file=log)
                     loss = torch.nn.functional.cross_entropy(model(inputs), labels)
                     optimizer.zero_grad()
                     loss.backward()
                     optimizer.step()
                     step += 1
                     progress.update()
-                    if step % save_every == 0:
+                    if step % args.save_every == 0:
                         save(checkpoint, step, parts)
                     if step == steps:
                         break
@@ -92,14 +94,17 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--save-every", type=int, default=7)
+    parser.add_argument("--shards", help="a folder, glob, URL or brace pattern of shards with .jpg and .cls members")
+    parser.add_argument("--log-samples", action="store_true", help="write the keys of each step's samples to FOLDER")
     args = parser.parse_args()
     dist.init_process_group("gloo")
-    if dist.get_rank() == 0 and not (args.folder / "shards").exists():
-        (args.folder / "writing").mkdir(parents=True, exist_ok=True)
+    args.folder.mkdir(parents=True, exist_ok=True)
+    if dist.get_rank() == 0 and not args.shards and not (args.folder / "shards").exists():
+        (args.folder / "writing").mkdir(exist_ok=True)
         write_shards(args.folder / "writing", shards=4 * dist.get_world_size(), samples=50)
         (args.folder / "writing").rename(args.folder / "shards")
     dist.barrier()
-    train(args.folder, args.steps, args.save_every)
+    train(args)
     dist.destroy_process_group()
 
 
