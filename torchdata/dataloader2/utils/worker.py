@@ -1,4 +1,4 @@
-"""Prepares a worker's graph. Both steps find the pipes by reading attributes, and serialize nothing."""
+"""Prepares a worker's graph. Both steps find the pipes without serializing anything."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
