@@ -94,6 +94,11 @@ def test_more_data_takes_no_more_room(tmp_path, package):
     assert list(table(package.tables.growth(results, "more"))["tar"].values())[-3:] == ["2,000", "1,500", "0.75"]
 
 
+def test_the_tar_samples_benchmark_fills_its_tables():
+    output = python("-m", "benchmarks.samples", "--quick", cwd=ROOT).stdout
+    assert [len(each.splitlines()) - 2 for each in output.strip().split("\n\n")] == [5, 4, 5, 3]
+
+
 def test_wrong_items_give_no_figure(tmp_path, package):
     job = package.job.Job("ours", tmp_path, quick=True)
     package.shards.Corpus("small", 2900, package.shards.SMALL.contents).write(job)

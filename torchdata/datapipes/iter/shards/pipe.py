@@ -114,7 +114,7 @@ class TarSamples(Pipe[dict[str, Any]], ShardingPoint):
         self._table = _ShardTable(locations, found)
 
     def declare_traits(self) -> Traits:
-        return Traits(seeks=True, looks=False, drops=self.on_error == "warn", holds=False)
+        return Traits(seeks=True, body=self._samples, looks=False, drops=self.on_error == "warn", holds=False)
 
     def set_shuffle(self, shuffle: bool = True) -> "TarSamples":
         """Turn shuffling on or off, and return the pipe."""
@@ -211,6 +211,10 @@ class TarSamples(Pipe[dict[str, Any]], ShardingPoint):
         return seed, epoch, cuts
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        yield from self._samples()
+
+    def _samples(self, no_input: Iterable[Any] = ()) -> Iterator[dict[str, Any]]:
+        """One pass. The loader calls this directly, which saves the cost of torch's iterator hook."""
         seed, epoch, cuts = self._begin_pass()
         (shares, share), length = self._layout(), self._epoch_length()
         if cuts:
