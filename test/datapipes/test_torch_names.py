@@ -94,3 +94,7 @@ def test_default_store():
         assert _torch.default_store().get("key") == b"value"
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_plugin_backend_name():
+    assert torch.device(_torch.plugin_backend_name()).type == "privateuseone"

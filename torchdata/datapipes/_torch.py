@@ -20,6 +20,7 @@ __all__ = [
     "ShardingPoint",
     "default_store",
     "describe_arguments",
+    "plugin_backend_name",
     "set_worker_info",
 ]
 
@@ -37,3 +38,8 @@ def set_worker_info(**fields: Any) -> None:
 def default_store() -> Any:
     """The store through which all ranks of the job have found each other."""
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def plugin_backend_name() -> str:
+    """The name under which a plug-in has added its accelerator to torch, such as "npu"."""
+    return getattr(torch._C, "_get_privateuse1_backend_name", lambda: "privateuseone")()

@@ -1,7 +1,8 @@
 """Copies the tensors in a batch to page-locked memory."""
 
+import copy
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
 from typing import Any
 
 import torch
@@ -13,11 +14,12 @@ def pin_memory_fn(data: Any, device: Any = None) -> Any:
     >>> pin_memory_fn({"names": ("a", "b"), "count": 2})
     {'names': ('a', 'b'), 'count': 2}
 
-    Mappings and sequences keep their type, or become dicts and lists if it cannot be built from its contents.
-    Pinning a tensor needs an accelerator.
+    Mutable mappings and sequences are copied, with their attributes. Others are built anew from their contents, or
+    become dicts and lists if that fails. A tensor is pinned for the current accelerator; `device` is only passed to
+    other objects' `pin_memory` methods.
     """
     if isinstance(data, torch.Tensor):
-        return data.pin_memory(device)
+        return data.pin_memory()
     if hasattr(data, "pin_memory"):
         # torch's DataLoader calls this method without a device, so many classes take none.
         return data.pin_memory(device) if _takes_argument(data.pin_memory) else data.pin_memory()
@@ -39,6 +41,20 @@ def _takes_argument(method: Callable[..., Any]) -> bool:
 def _rebuilt(original: Any, contents: Any) -> Any:
     kind = type(original)
     try:
+        if isinstance(original, (MutableMapping, MutableSequence)):
+            return _filled_copy(original, contents)
         return kind(*contents) if isinstance(original, tuple) and hasattr(kind, "_fields") else kind(contents)
     except TypeError:
         return contents
+
+
+def _filled_copy(original: Any, contents: Any) -> Any:
+    twin = copy.copy(original)
+    if not hasattr(original, "__copy__"):
+        # A wrapper's plain copy shares the container that it wraps, and filling that would change the original.
+        for name, value in getattr(twin, "__dict__", {}).items():
+            if isinstance(value, (dict, list)):
+                vars(twin)[name] = copy.copy(value)
+    for key, value in contents.items() if isinstance(contents, dict) else enumerate(contents):
+        twin[key] = value
+    return twin

@@ -1,5 +1,4 @@
 import pickle
-import threading
 import time
 
 import pytest
@@ -70,16 +69,6 @@ def test_branches_of_one_fork(sizes, split):
     abandoned = iter(pipe)
     next(abandoned)
     assert list(pipe) == list(pipe) == [(item, item) for item in range(40)]
-
-
-def test_pin_memory_works_in_its_thread_on_its_device(monkeypatch):
-    devices = {}
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "set_device", lambda device: devices.update({threading.get_ident(): device}))
-    pipe = IterableWrapper("ab").pin_memory(3, lambda item, device: (item, device, devices[threading.get_ident()]))
-    assert list(pipe) == [("a", 3, 3), ("b", 3, 3)]
-    assert threading.get_ident() not in devices
-    assert not pipe.is_replicable()
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")

@@ -3,16 +3,19 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 _ITEM, _ERROR, _END = range(3)
 
 
 class ReadAhead:
-    """Reads `items` while fewer than `capacity` wait, or the consumer does. With 0, it reads only on demand."""
+    """Reads `items` while fewer than `capacity` wait, or the consumer does. With 0, it reads only on demand.
 
-    def __init__(self, items: Iterable[Any], capacity: int, name: str) -> None:
+    The thread calls `set_up` before it reads.
+    """
+
+    def __init__(self, items: Iterable[Any], capacity: int, name: str, set_up: Callable[[], None]) -> None:
         self._capacity = capacity
         self._changed = threading.Condition()
         # Tagged, so that an item which is an exception stays an item.
@@ -20,7 +23,7 @@ class ReadAhead:
         self._wanted = self._paused = self._reading = self._stopped = False
         self._pid = os.getpid()
         # In a list, because a thread keeps its arguments after it has dropped them.
-        self._thread = threading.Thread(target=self._fill, args=([items],), name=name, daemon=True)
+        self._thread = threading.Thread(target=self._fill, args=([items], set_up), name=name, daemon=True)
         self._thread.start()
 
     def wait(self, timeout: float | None = None) -> bool:
@@ -86,10 +89,11 @@ class ReadAhead:
             self._wanted = self._reading = False
             self._changed.notify_all()
 
-    def _fill(self, holder: list[Iterable[Any]]) -> None:
+    def _fill(self, holder: list[Iterable[Any]], set_up: Callable[[], None]) -> None:
         try:
             if not self._permit():
                 return
+            set_up()
             for item in holder.pop():
                 self._put(_ITEM, item)
                 del item

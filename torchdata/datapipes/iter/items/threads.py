@@ -12,6 +12,7 @@ from torchdata.datapipes._base import T_co
 from torchdata.datapipes._traits import Traits, same_count
 from torchdata.datapipes.iter.items.columns import check_function, mapping, output_column
 from torchdata.datapipes.utils.arguments import as_bound, at_least
+from torchdata.datapipes.utils.devices import device_follower
 from torchdata.datapipes.utils.lengths import SameLength
 
 
@@ -68,8 +69,20 @@ class ThreadPoolMapper(SameLength[T_co]):
             failure.set_exception(error)
             yield failure
 
+    def _pool(self) -> futures.ThreadPoolExecutor:
+        """A pool whose threads start on the consumer's current device."""
+        options, follow = dict(self.threadpool_kwargs), device_follower()
+        initializer = options.pop("initializer", None)
+
+        def set_up(*arguments: Any) -> None:
+            follow()
+            if initializer is not None:
+                initializer(*arguments)
+
+        return futures.ThreadPoolExecutor(self.max_workers, initializer=set_up, **options)
+
     def process_items(self, items: Iterable[Any]) -> Iterator[T_co]:
-        pool = futures.ThreadPoolExecutor(self.max_workers, **self.threadpool_kwargs)
+        pool = self._pool()
         pending: deque[futures.Future[T_co]] = deque()
         # A pass may be dropped as Python exits, when the threads have ended and modules' globals may be gone.
         exiting = sys.is_finalizing
