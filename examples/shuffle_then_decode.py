@@ -1,4 +1,4 @@
-"""Shuffles open tar members, decodes them afterwards, and runs several epochs with workers.
+"""Shuffles open tar members, decodes them afterwards, runs several epochs with workers, and resumes one.
 
 usage: python shuffle_then_decode.py [SHARD ...]
 
@@ -6,7 +6,11 @@ Without shards, it writes a few of its own. It needs the `images` and `progress`
 """
 
 import argparse
+import re
+import sys
 import tempfile
+import warnings
+from functools import partial
 from pathlib import Path
 
 from demo_shards import write_shards
@@ -16,26 +20,47 @@ from torchdata.dataloader2 import DataLoader2, MultiProcessingReadingService
 from torchdata.datapipes.iter import IterableWrapper
 from torchdata.datapipes.utils import decode_sample
 
+# Training would go on after these warnings, but the counts printed here would not be those of real samples.
+# At the top level, so that spawned workers set the filter too.
+BAD_SHARD = "webdataset (?:got more files|made one sample).*"
+warnings.filterwarnings("error", BAD_SHARD)
 
-def run(shards: list[str], total: int | None, epochs: int, workers: int) -> None:
+
+def make_loader(shards: list[str], total: int | None, workers: int) -> DataLoader2:
     pipe = IterableWrapper(shards).shuffle().sharding_filter().open_files("rb").load_from_tar().webdataset()
     # The buffer holds references into the shards, not images, so it fills at once and takes little memory.
-    pipe = pipe.shuffle(buffer_size=1000).map(decode_sample)
+    pipe = pipe.shuffle(buffer_size=1000).map(partial(decode_sample, extended=True, upright_rgb=True))
     if total is not None:
         pipe = pipe.set_length(total)
+    return DataLoader2(pipe, reading_service=MultiProcessingReadingService(workers), profile=True, save_graph=False)
 
+
+def run(shards: list[str], total: int | None, epochs: int, workers: int) -> None:
     print(f"Reading {len(shards)} shards with {workers} workers: shuffle first, decode afterwards.")
-    with DataLoader2(pipe, reading_service=MultiProcessingReadingService(workers), profile=True) as loader:
+    with make_loader(shards, total, workers) as loader:
         loader.seed(0)
-        for sample in loader:
-            print("A sample:", {name: f"{value!r:.60}" for name, value in sample.items() if name != "__key__"})
-            print("Leaving this epoch with open members in the buffers. torchdata 0.9.0 would hang at the next.")
-            break
+        samples = iter(loader)
+        if (sample := next(samples, None)) is None:
+            sys.exit("These shards hold no samples. A sample is a group of files such as 0001.jpg and 0001.cls.")
+        print("A sample:", {name: f"{value!r:.60}" for name, value in sample.items() if name != "__key__"})
+        checkpoint, following = loader.state_dict(), next(samples, None)
+        print("Leaving this epoch with open members in the buffers. torchdata 0.9.0 would hang at the next.")
         for epoch in range(1, epochs + 1):
-            keys = [Path(sample["__key__"]) for sample in tqdm(loader, desc=f"epoch {epoch}", leave=False)]
-            first = ", ".join(f"{key.parent.name}/{key.name}" for key in keys[:3])
+            keys = [sample["__key__"] for sample in tqdm(loader, desc=f"epoch {epoch}", leave=False)]
+            first = ", ".join(map(short, keys[:3]))
             print(f"Epoch {epoch}: {len(keys)} samples, beginning with {first}")
         print(loader.stats())
+
+    if following is not None:
+        with make_loader(shards, total, workers) as loader:
+            loader.load_state_dict(checkpoint)
+            resumed = next(iter(loader))
+        print(f"After the first sample came {short(following['__key__'])}.")
+        print(f"A new loader resumes from a checkpoint taken there with {short(resumed['__key__'])}.")
+
+
+def short(key: str) -> str:
+    return "/".join(Path(key).parts[-2:])
 
 
 def main() -> None:
@@ -51,7 +76,11 @@ def main() -> None:
             parser.error(f"{path} is neither a tar file nor a folder of tar files")
         shards += map(str, found)
     if shards:
-        run(shards, None, args.epochs, args.workers)
+        try:
+            run(shards, None, args.epochs, args.workers)
+        except UserWarning as error:
+            # An error from a worker also holds its traceback.
+            sys.exit((re.findall(BAD_SHARD, str(error)) or [str(error)])[-1])
         return
     with tempfile.TemporaryDirectory() as folder:
         print("Writing 4 shards of 250 JPEGs.")

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from support.programs import ROOT, python
-from support.shards import write_shards
+from support.shards import write_shards, write_tar
 
 pytest.importorskip("PIL")
 pytest.importorskip("tqdm")
@@ -14,8 +14,18 @@ def test_shuffle_then_decode(tmp_path):
     beginnings = re.findall(r"Epoch \d: 1000 samples, beginning with (.*)", output)
     assert len(set(beginnings)) == 3
     assert "Mapper(decode_sample)" in output
+    unbroken, resumed = re.findall(r"(?:came|there with) (demo-\S+)\.$", output, re.MULTILINE)
+    assert resumed == unbroken
 
 
 def test_shuffle_then_decode_on_the_users_shards(tmp_path):
     write_shards(tmp_path, 3, 4, extensions=(".txt", ".bin"), compression="gz")
     assert "Epoch 3: 12 samples" in python(ROOT / "examples" / "shuffle_then_decode.py", tmp_path).stdout
+
+
+def test_shuffle_then_decode_fails_on_samples_that_fell_apart(tmp_path):
+    write_tar(tmp_path / "unsorted.tar", [f"{number}{end}" for end in (".txt", ".bin") for number in range(20)])
+    result = python(ROOT / "examples" / "shuffle_then_decode.py", tmp_path, check=False)
+    assert result.returncode == 1
+    assert "tar --sort=name" in result.stderr.splitlines()[-1]
+    assert "Epoch" not in result.stdout
