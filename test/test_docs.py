@@ -1,7 +1,8 @@
-"""Runs the Python blocks of each page, in order, as one script in an empty folder."""
+"""Runs the Python blocks of each page, in order, as one script in an empty folder, and checks what the pages list."""
 
 import os
 import re
+import runpy
 import shlex
 import sys
 
@@ -19,8 +20,11 @@ def blocks(page, language):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.stem)
 def test_python_blocks(page, tmp_path):
-    if "<!-- runs with shards -->" in page.read_text():
+    lines = page.read_text().splitlines()
+    if "<!-- runs with shards -->" in lines:
         write_shards(tmp_path, 4, 60, extensions=(".txt",))
+    if "<!-- runs with images -->" in lines:
+        runpy.run_path(str(ROOT / "examples" / "demo_shards.py"))["write_shards"](tmp_path, shards=4, samples=40)
     script = tmp_path / "page.py"
     script.write_text("\n".join(blocks(page, "python")))
     python(script, cwd=tmp_path)
@@ -62,6 +66,29 @@ def test_no_other_page_has_a_block_that_is_not_run():
     languages = {(page.name, name) for page in PAGES for name in re.findall(r"^```(\w+)", page.read_text(), re.M)}
     unusual = {entry for entry in languages if entry[1] not in ("python", "text")}
     assert unusual == {("README.md", "sh"), ("reset-bug.md", "sh")}
+
+
+def test_every_page_is_in_a_table_of_contents():
+    tables = [ROOT / "README.md", ROOT / "docs" / "pipes" / "README.md"]
+    rows = [(page, re.findall(r"^\| \[.*?\]\((.*?)\)", page.read_text(), re.MULTILINE)) for page in tables]
+    listed = {(page.parent / target).resolve() for page, targets in rows for target in targets}
+    assert {page.resolve() for page in PAGES[1:]} <= listed
+
+
+def test_the_reference_is_up_to_date():
+    tool = runpy.run_path(str(ROOT / "tools" / "write_reference.py"))
+    written, current = tool["PAGE"].read_text(), tool["page_text"]()
+    if tool["TORCH_VERSION"] not in written:
+        # The signatures of torch's own classes depend on its version.
+        written, current = (re.sub(f".*{tool['TORCHS']}.*", "", text) for text in (written, current))
+    assert written.splitlines() == current.splitlines(), "Run `python tools/write_reference.py`."
+
+
+def test_the_reference_has_every_functional_form():
+    rows = [line.split(" | ") for line in (ROOT / "docs" / "reference.md").read_text().splitlines()]
+    listed = {name for cells in rows if len(cells) == 3 for name in re.findall(r"`(\w+)", cells[1])}
+    stub = (ROOT / "torchdata" / "datapipes" / "_forms.pyi").read_text()
+    assert listed == set(re.findall(r"^    def ([a-z]\w*)", stub, re.MULTILINE))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
