@@ -146,13 +146,19 @@ def fetched(setting: Setting) -> Iterator[str]:
     yield "| Ranks x workers | Fetched in an epoch, in times the data |\n|---|--:|"
     with _served(folder.joinpath, 0) as store:
         pipe = TarSamples(store.url + "/{0..19}.tar", shuffle=True, buffer_size=setting.buffer_size)
-        for shares in 1, 2, 7, 64, 512 // setting.shrink:
+        for before, shares in (0, 1), (0, 7), (0, 64), (0, 512 // setting.shrink), (8, max(64 // setting.shrink, 3)):
+            # With two layouts, the first has delivered 90%. What it had fetched beyond that is left out.
+            cuts = [[total * 9 // 10 // before] * before] if before else []
+            done = [itertools.islice(_share(pipe, [[0] * before], share), cuts[0][0]) for share in range(before)]
+            found = [_number_of(each) for samples in done for each in samples]
+            del done
             store.take_bytes_sent()
-            found = [_number_of(each) for share in range(shares) for each in _share(pipe, [[0] * shares], share)]
+            cuts, earlier = [*cuts, [0] * shares], len(found) / total
+            found += [_number_of(each) for share in range(shares) for each in _share(pipe, cuts, share)]
             _require(sorted(found) == list(range(total)))
-            ratio = store.take_bytes_sent() / size
+            ratio = earlier + store.take_bytes_sent() / size
             setting.aim(ratio <= 1.1, f"{shares} shares fetch {ratio:.2f} times the data")
-            yield f"| {shares} | {ratio:.3f} |"
+            yield f"| {f'{before}, and from 90% on {shares}' if before else shares} | {ratio:.3f} |"
 
 
 def _loader(pipe: Any, workers: int) -> Any:

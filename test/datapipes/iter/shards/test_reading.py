@@ -90,6 +90,12 @@ def test_with_offsets_an_epoch_fetches_each_byte_once(indexed, shares):
     assert 1200 * SAMPLE_BYTES <= take_bytes_asked(server) < 1.02 * 1200 * SAMPLE_BYTES
 
 
+def test_going_on_with_many_more_workers_fetches_little_twice(indexed):
+    pipe, server = indexed
+    assert sum(len(keys(rest(pipe, [[1000], [0] * 10], number))) for number in range(10)) == 200
+    assert take_bytes_asked(server) < (200 + 0.06 * 1200) * SAMPLE_BYTES
+
+
 def test_resuming_fetches_only_the_buffer_and_what_follows(indexed):
     pipe, server = indexed
     assert len(keys(rest(pipe, [[1100]], 0))) == 100

@@ -37,15 +37,24 @@ class Stretch(NamedTuple):
     end: int | None
 
 
-def _stretches(spans: list[Span], offsets: Sequence[int] | None) -> list[Stretch]:
+def _stretches(spans: list[Span], offsets: Sequence[int] | None, spare: float) -> list[Stretch]:
+    """The requests for `spans`. The closest are joined, which may fetch `spare` samples in vain."""
     if offsets is None:
         return [Stretch(0, spans[-1][1], 0, None)]
+    exact = [
+        Stretch(first, last, offsets[first] if first else 0, offsets[last] if last < len(offsets) else None)
+        for first, last in spans
+    ]
+    gaps = sorted((exact[number].start - (exact[number - 1].end or 0), number) for number in range(1, len(exact)))
+    joined = set()
+    for gap, number in gaps:
+        spare -= exact[number].first - exact[number - 1].last
+        if gap > _GAP_BYTES or spare < 0:
+            break
+        joined.add(number)
     stretches: list[Stretch] = []
-    for first, last in spans:
-        start, end = offsets[first] if first else 0, offsets[last] if last < len(offsets) else None
-        if stretches and start - (stretches[-1].end or 0) <= _GAP_BYTES:
-            first, _, start, _ = stretches.pop()
-        stretches.append(Stretch(first, last, start, end))
+    for number, stretch in enumerate(exact):
+        stretches.append(stretches.pop()._replace(last=stretch.last, end=stretch.end) if number in joined else stretch)
     return stretches
 
 
@@ -153,8 +162,8 @@ class Opener:
         # If the two counts differ, reading from the start shows which is wrong.
         return index.offsets if index.samples == samples else None
 
-    def open(self, shard: str, count: Count, spans: list[Span], window: int) -> OpenShard:
-        """`shard`, ready for the samples in `spans`. Up to `window` bytes of them are fetched ahead."""
+    def open(self, shard: str, count: Count, spans: list[Span], window: int, spare: float) -> OpenShard:
+        """`shard`, ready for the samples in `spans`. It fetches `window` bytes ahead, and `spare` samples in vain."""
         with ExitStack() as on_failure:
             source = None
             if self._cache is not None or not is_local(shard):
@@ -165,7 +174,7 @@ class Opener:
                 raise wrong_count(shard, f"the shard had {count.size} bytes when it was counted, and now has {size}")
             is_whole = spans == [(0, count.samples)]
             offsets = None if is_whole or has_changed else self._offsets(shard, count.samples, size)
-            stretches = _stretches(spans, offsets)
+            stretches = _stretches(spans, offsets, spare)
             # Exact for the end of the shard, and otherwise an estimate.
             last_end = _NO_END if size is None else max(size * spans[-1][1] // count.samples, 1)
             ranges = [(stretch.start, stretch.end or last_end) for stretch in stretches]

@@ -25,6 +25,10 @@ from torchdata.datapipes.iter.shards.table import _ShardTable
 from torchdata.datapipes.iter.tar.shard import ReadHistory
 from torchdata.datapipes.utils.arguments import as_integer, at_least
 
+# What was in the buffer at a checkpoint is scattered over the shards. To get it in fewer requests, a worker may fetch
+# this part of its share of an epoch in vain.
+_SPARE = 0.05
+
 # What fixes the order of a pass: the seed, unless there is none yet; the epoch; and the cuts, if `seek` has set it.
 _Pass = tuple[int | None, int, tuple[tuple[int, ...], ...] | None]
 
@@ -231,7 +235,8 @@ class TarSamples(Pipe[dict[str, Any]], ShardingPoint):
             if first == last:
                 continue
             start, stop = (epoch * length + end for end in share_of(length, shares, origin))
-            with closing(reader.samples(Share(line, start, stop, self.buffer_size), first, last)) as samples:
+            spare = _SPARE * len(self) / len(intervals)
+            with closing(reader.samples(Share(line, start, stop, self.buffer_size), first, last, spare)) as samples:
                 for sample in samples:
                     self._position += 1
                     if sample is None:

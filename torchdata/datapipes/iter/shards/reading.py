@@ -59,15 +59,15 @@ class Reader:
     def __init__(self, table: _ShardTable, opener: Opener, history: ReadHistory) -> None:
         self._table, self._opener, self._history = table, opener, history
 
-    def samples(self, share: Share, start: int, stop: int) -> Generator[Sample, None, None]:
-        """The samples at these positions of `share`."""
+    def samples(self, share: Share, start: int, stop: int, spare: float) -> Generator[Sample, None, None]:
+        """The samples at these positions of `share`. Up to `spare` others may be fetched, to save requests."""
         ends, needs = [end for _, end in share.lanes], share.needs(start, stop)
         window = max(read_ahead_bytes() // len(needs), _LEAST_WINDOW_BYTES)
         waiting: dict[int, Sample] = {}
         with ExitStack() as stack:
             lanes = []
             for spans in needs:
-                parts = self._parts(share, spans, window)
+                parts = self._parts(share, spans, window, spare / sum(map(len, needs)))
                 if first := next(parts, None):
                     stack.callback(first.opening.close)
                     first.opening.start()
@@ -79,10 +79,10 @@ class Reader:
                             break
                 yield waiting.pop(number)
 
-    def _parts(self, share: Share, spans: list[Span], window: int) -> Iterator[_Part]:
+    def _parts(self, share: Share, spans: list[Span], window: int, spare_per_span: float) -> Iterator[_Part]:
         for shard, base, own in _by_shard(share, spans):
             location, count = self._table.location(shard), self._table.count(shard)
-            open_shard = partial(self._opener.open, location, count, own, window)
+            open_shard = partial(self._opener.open, location, count, own, window, spare_per_span * len(own))
             in_background = not is_local(location) and allows_threads(location) and read_ahead_bytes() > 0
             yield _Part(location, count.samples, base, own, Opening(open_shard, in_background))
 
