@@ -1,5 +1,6 @@
 """A checkpoint meets a script that has been edited since."""
 
+import collections
 import pickle
 import re
 import warnings
@@ -10,7 +11,7 @@ import numpy
 import pytest
 
 from support import stored_states
-from support.loaders import Rotating, augment, numbers, take, workers
+from support.loaders import InMain, Rotating, augment, dispatched, numbers, take, workers
 from support.shards import checked_key, write_shards
 from torchdata.dataloader2 import DataLoader2
 from torchdata.datapipes.iter import FileLister, IterableWrapper, IterDataPipe, SampleMultiplexer
@@ -243,3 +244,86 @@ def test_by_default_the_saved_pipeline_runs_and_a_difference_is_named(edit, word
     told = [str(warning.message) for warning in recwarn if "save_graph=False" in str(warning.message)]
     assert len(told) == bool(words)
     assert all(re.search(words, each) for each in told)
+
+
+def split(seed):
+    return IterableWrapper(range(20)).random_split({"train": 3, "test": 1}, seed=seed, target="train")
+
+
+ROWS = [(f"/data/{index}.jpg", index % 2) for index in range(20)]
+URLS = [f"https://host/get?id={index}" for index in range(20)]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "words"),
+    [
+        (IterableWrapper(ROWS), IterableWrapper(ROWS[::-1]), "other names"),
+        (IterableWrapper(URLS), IterableWrapper(URLS[::-1]), "other names"),
+        (IterableWrapper(numpy.array(URLS)), IterableWrapper(numpy.array(URLS[::-1])), "other names"),
+        (split(0), split(1), "seed was 0"),
+        (dispatched(numbers(20).shuffle()), dispatched(numbers(20)).shuffle(), "is where"),
+        (numbers(20).batch(2), InMain(numbers(20)).batch(2), "Batcher's place was the workers"),
+    ],
+)
+def test_other_changes_of_order_are_refused(before, after, words):
+    state, _ = saved_after(3, own(before))
+    with pytest.raises(ValueError, match=words):
+        own(after).load_state_dict(state)
+
+
+def test_rows_may_move_and_urls_be_signed_anew():
+    state, _ = saved_after(3, own(IterableWrapper(ROWS)))
+    moved = [(f"https://host{path}?signature={label}", label) for path, label in ROWS]
+    (loader := own(IterableWrapper(moved))).load_state_dict(state)
+    assert list(loader) == moved[3:]
+
+
+def test_a_filter_that_now_drops_other_samples_is_a_warning():
+    state, _ = saved_after(20, own(numbers(90).filter(lambda item: item % 3 > 0).shuffle(buffer_size=4)))
+    (loader := own(numbers(90).filter(lambda item: item % 4 > 0).shuffle(buffer_size=4))).load_state_dict(state)
+    with pytest.warns(UserWarning, match="dropped by Filter"):
+        iter(loader)
+
+
+def test_a_map_or_skip_added_before_a_batch_takes_over_no_count_from_one_after_it():
+    def pipe(source):
+        return source.batch(2).map(sum).map_or_skip(partial(fails_on, (5,)))
+
+    state, rest = saved_after(6, own(pipe(numbers(30))))
+    (loader := own(pipe(numbers(30).map_or_skip(abs)))).load_state_dict(state)
+    assert list(loader) == rest
+
+
+class CountsByUrl:
+    def __init__(self):
+        self.stats = {"https://host/a?signature=SECRET": Signing()}
+
+    def __call__(self, item):
+        return next(iter(self.stats.values()))(item)
+
+
+def test_a_key_that_is_a_url_stays_out_of_the_state_and_the_log(caplog):
+    list(loader := own(numbers(3).map(CountsByUrl())))
+    assert b"SECRET" not in unpacked(loader.state_dict())
+    list(loader := DataLoader2(numbers(3).map(CountsByUrl())))
+    assert list(DataLoader2.from_state(loader.state_dict(), None)) == [4, 5, 6]
+    assert "calls" in caplog.text
+    assert "SECRET" not in caplog.text
+
+
+def test_loading_sets_no_attribute_of_a_class():
+    state, _ = saved_after(2, own(numbers(5)))
+    sets_attribute = b"ccollections\nCounter\n(N}Vinjected\nK\x01stb."
+    with pytest.raises(ValueError, match="damaged"):
+        own(numbers(5)).load_state_dict({**state, "rank_0": {"position": zlib.compress(sets_attribute)}})
+    assert not hasattr(collections.Counter, "injected")
+
+
+@pytest.mark.parametrize(
+    "edit", [{"outline": (("list", "name", None),)}, {"next_origin": ((), ([],))}, {"sizes": {0: ("name", "3")}}]
+)
+def test_malformed_records_count_as_damage(edit):
+    state, _ = saved_after(2, own(numbers(5)))
+    fields = {**pickle.loads(zlib.decompress(state["rank_0"]["position"])), **edit}
+    with pytest.raises(ValueError, match="damaged"):
+        own(numbers(5)).load_state_dict({**state, "rank_0": {"position": zlib.compress(pickle.dumps(fields))}})

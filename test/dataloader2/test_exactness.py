@@ -40,7 +40,7 @@ def epochs(pipe, service, step=int):
 def test_other_draws_do_not_change_later_passes(name):
     pipe = CYCLES[name]
     assert epochs(pipe.map(with_dropout), workers()) == epochs(pipe, workers())
-    assert epochs(pipe, None, with_dropout)[0] == epochs(pipe, None)[0]
+    assert epochs(pipe, None, with_dropout) == epochs(pipe, None)
 
 
 def test_later_passes_keep_the_order_of_plain_iteration():
@@ -283,3 +283,13 @@ def test_an_endless_stream_of_which_nothing_comes_out_names_the_stage():
 def test_a_large_buffer_over_a_short_cycle_is_no_stall(recwarn):
     next(iter(DataLoader2(numbers(3).cycle().filter(bool).shuffle(buffer_size=2000).filter(bool))))
     assert not recwarn
+
+
+def test_a_seeded_run_without_workers_goes_on_with_the_same_later_passes():
+    (loader := DataLoader2(CYCLES["shuffle"])).seed(1)
+    list(loader)
+    take(items := iter(loader), 20)
+    state, later = loader.state_dict(), [list(items), list(loader)]
+    torch.manual_seed(99)
+    loader = DataLoader2.from_state(state, None)
+    assert [list(loader), list(loader)] == later

@@ -93,6 +93,20 @@ def test_the_ledger_survives_a_second_stop_and_profiling(served, service):
     assert len(served[2]) <= 10
 
 
+@pytest.mark.parametrize("stop", [37, 81, 125])
+def test_two_endless_sources_keep_their_orders(served, stop):
+    mixed = [samples(names(urls).shuffle().cycle()) for urls in (served[0][:2], served[0][2:5])]
+    state, rest = stopped(mixed[0].mux(mixed[1]).map(checked_key), stop, None)
+    assert resumed(state, None) == rest
+
+
+def test_passes_that_are_cut_short_behind_a_thread(served):
+    pipe = samples(names(served[0][:6]).shuffle()).prefetch(10).header(13).cycle().map(checked_key)
+    for stop in 20, 45:
+        state, rest = stopped(pipe, stop, workers(1))
+        assert resumed(state, workers(1)) == rest
+
+
 def cut(path):
     path.write_bytes(path.read_bytes()[:9000])
 

@@ -59,7 +59,9 @@ def test_each_rule_has_its_length(count):
     ("sizes", "words"), [((5,), "1 of its items"), ((100, 60), "4 of its items"), ((100, 98), None)]
 )
 def test_dropping_more_than_a_few_percent_is_reported_once(sizes, words):
-    (_, first), (_, second) = on_ranks(lambda rank: told(partial(two_epochs, shards(*sizes), ranked())))
+    (_, first), (_, second) = on_ranks(
+        lambda rank: told(partial(two_epochs, shards(*sizes).map(OwnGenerator()), ranked()))
+    )
     assert [words in each and "uneven='keep'" in each for each in first] == [True] * bool(words)
     assert not second
 
@@ -170,3 +172,20 @@ def test_caches_that_fill_on_one_rank_only_lose_no_shard():
 
 def padded(shard):
     return [(shard, bytes([index]) * 20_000) for index in range(20)]
+
+
+def test_counting_what_is_dropped_changes_no_later_epoch():
+    def run(rank):
+        first, second = told(partial(two_epochs, shards(100, 60).map(OwnGenerator()), ranked()))[0]
+        return second[0][1] - first[-1][1]
+
+    # Rank 0 had read one more item, "60", before the vote.
+    assert on_ranks(run) == [2 + 1, 3]
+
+
+def test_one_rank_stops_at_the_length_and_the_other_runs_out():
+    def run(rank):
+        with DataLoader2(numbers(8).map(OwnGenerator()), reading_service=ranked(1)) as loader:
+            return [len(list(loader) if rank else take(iter(loader), len(loader))), len(list(loader))]
+
+    assert on_ranks(run) == [[4, 4]] * 2

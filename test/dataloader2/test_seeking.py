@@ -11,12 +11,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.loaders import Local, augment, resumed_after, take, tallied, tally, workers
+from support.loaders import InMain, Local, augment, resumed_after, take, tallied, tally, workers
 from support.ranks import on_ranks
 from support.shards import checked_key, write_shards
 from torchdata.dataloader2 import DataLoader2, DistributedReadingService, SequentialReadingService
 from torchdata.dataloader2.adapter import Shuffle
-from torchdata.datapipes import Stage, Traits, same_count
 from torchdata.datapipes.iter import TarSamples
 
 pytestmark = pytest.mark.filterwarnings("ignore:Rank . drops")
@@ -38,19 +37,6 @@ def refuse_some(key):
 def all_keys(source, is_filtered=False):
     keys = sorted(map(checked_key, source()))
     return [key for key in keys if key[-1] not in "37"] if is_filtered else keys
-
-
-class InMain(Stage):
-    """Stands for `pin_memory`."""
-
-    def is_replicable(self):
-        return False
-
-    def process_items(self, items):
-        yield from items
-
-    def declare_traits(self):
-        return Traits(count=same_count, drops=False, holds=False)
 
 
 def make_loader(source, count, batch, is_filtered=False, uneven=None, has_thread=False):
@@ -194,3 +180,32 @@ def test_other_shards_or_another_buffer_are_refused(source):
         go_on(make_loader(partial(source, buffer_size=17), 0, 2), state, 3)
     with pytest.raises(ValueError, match="followed by a stage that holds"):
         go_on(make_loader(lambda: source().shuffle(), 0, 2), state, 3)
+
+
+class RarelyChanging:
+    def __init__(self):
+        self.level = 0
+
+    def __call__(self, sample):
+        self.level += checked_key(sample).endswith("005-00007")
+        return self.level
+
+
+def test_a_variable_that_seldom_changes_is_restored(source):
+    for stop in range(103, 106):
+        rest, loader = resumed_after(stop, source(shuffle=False).map(RarelyChanging()), workers(1))
+        assert list(loader) == rest == [1] * (133 - stop)
+
+
+def test_random_numbers_in_a_thread_are_repeatable_and_a_resume_says_that_they_differ(source, caplog):
+    pipe = source().map(checked_key).map(augment).prefetch(4).batch(2)
+
+    def epoch():
+        with DataLoader2(pipe, reading_service=workers()) as loader:
+            loader.seed(1)
+            return list(loader)
+
+    assert epoch() == epoch()
+    rest, loader = resumed_after(9, pipe, workers())
+    assert [[item[0] for item in batch] for batch in loader] == [[item[0] for item in batch] for batch in rest]
+    assert "not the same random numbers" in caplog.text

@@ -13,6 +13,7 @@ import torch
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
 from torchdata.dataloader2 import DataLoader2, MultiProcessingReadingService
+from torchdata.datapipes import Stage, Traits, same_count
 from torchdata.datapipes.iter import IterableWrapper, IterDataPipe
 
 START_METHODS = ["fork", "spawn", "forkserver"]
@@ -126,6 +127,19 @@ class Local(IterDataPipe):
 
     def __len__(self):
         return len(self.source)
+
+
+class InMain(Stage):
+    """Stands for `pin_memory`."""
+
+    def is_replicable(self):
+        return False
+
+    def process_items(self, items):
+        yield from items
+
+    def declare_traits(self):
+        return Traits(count=same_count, drops=False, holds=False)
 
 
 class Rotating(IterDataPipe):

@@ -29,28 +29,29 @@ class Engine:
         self.datapipe = datapipe
         self._service, self._recorder, self._peers = service, recorder, peers
         self._runner = runner_of(service, datapipe)
-        self._tracker = Tracker(datapipe, hooks_of(service).values())
+        self._tracker = Tracker(datapipe, hooks_of(service).values(), is_main=True)
         # The last epoch that has started. It stays if the next one fails to.
         self.epoch: Epoch | None = None
         # What a start that has failed had set out from. It may have changed the graph since.
         self._attempted: Origin | None = None
         self._warnings: set[str] = set()
 
-    def start(self, seeds: EpochSeeds, origin: Origin | None = None) -> Epoch:
+    def start(self, seeds: EpochSeeds, origin: Origin | None, is_legacy: bool) -> Epoch:
         """Start an epoch on all ranks. `origin` is what a saved run had carried up to here."""
         error = self._conclude(True)
         last, start = self.epoch, origin if origin is not None else self.next_origin()
         peers = self._peers.share_origin(start)
         try:
             if origin:
-                epoch = self._resume(seeds, Position(origin), None)
+                epoch = self._resume(seeds, Position(origin, is_legacy=is_legacy), None)
             else:
                 if self._attempted is not None:
                     self._tracker.carry.restore(start.changes[0] if start.changes else {})
                 self._attempted = start
                 if last is not None and self._runner is not None and (past := last.as_past()):
                     self._remember(last, past)
-                epoch = self._open(seeds, Position(start), kept=last.caches_kept if last else (), error=error)
+                fresh = Position(start, is_legacy=is_legacy)
+                epoch = self._open(seeds, fresh, kept=last.caches_kept if last else (), error=error)
         except Exception:
             self._peers.report_failure()
             raise
@@ -146,6 +147,7 @@ class Engine:
                 fast_forward,
                 wanted[min(process, len(wanted)) - 1] if process and wanted else None,
                 saved.is_legacy,
+                seeds.is_seeded and bool(seeds.run and seeds.run[1]),
             )
 
         tracker.prepare(order(0, saved.main))
@@ -279,6 +281,11 @@ def _report_resume(epoch: Epoch, saved: Position, slow_because: str | None) -> N
             ", ".join(sorted(found)),
         )
     reasons = [opening.slow_because for opening in epoch.openings]
+    for role in epoch.roles()[2] if saved.items else ():
+        if epoch.openings[role].calls_functions or epoch.openings[role].reads_shards:
+            reasons.append(
+                "`sharding_round_robin_dispatch` deals every item anew. Put it right after the list of files"
+            )
     if saved.items and slow_because and epoch.calls_functions:
         reasons.append(slow_because)
     if reason := next(filter(None, reasons), None):

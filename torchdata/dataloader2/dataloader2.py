@@ -234,7 +234,7 @@ class DataLoader2(Generic[T_co]):
                 self._seeding.generator, self._seeding.run = epoch.generator, epoch.seeds.run
             if loaded is None or not loaded.is_under_way or loaded.is_left:
                 origin = None if loaded is None or loaded.is_left else loaded.next_origin
-                epoch = engine.start(self._seeding.next_epoch(), origin)
+                epoch = engine.start(self._seeding.next_epoch(), origin, self._seeding.is_legacy)
         finally:
             self.datapipe = engine.datapipe
         self._epoch, self._outline, self._phase = epoch, outline, _Phase.FRESH
@@ -251,10 +251,14 @@ class DataLoader2(Generic[T_co]):
             return
         if epoch.is_waiting_on_workers and self._expected_length() == epoch.count:
             try:
-                epoch.has_run_out = next(epoch.items, self) is self
+                has_run_out = next(epoch.items, self) is self
             except Exception:
                 return  # Nobody has asked for that item.
-            if not epoch.has_run_out:
+            if has_run_out and self._engine is not None:
+                # The other ranks have been told that it has run out, and wait for the same next step.
+                self._phase = _Phase.OVER
+                self._engine.finish()
+            else:
                 self._warn_of_length(epoch.count, "more")
 
     def _initialize(self) -> Engine:
@@ -420,6 +424,9 @@ class DataLoader2(Generic[T_co]):
             checkpoint.position = saved_state.as_data(checkpoint.position, with_text=True)
             checkpoint.next_origin = saved_state.as_data(Position(checkpoint.next_origin), with_text=True).origin
         is_unchanged = checkpoint.is_own and not restart_epoch and checkpoint.datapipe == graph.pickled()
+        if checkpoint.datapipe is not None and not self._save_graph:
+            # They were packed for a state that may hold anything.
+            checkpoint.peers = ()
         checkpoint.datapipe = graph.pickled()
         if self._engine is not None:
             # An epoch has started, or has failed to.

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+import numpy
 from torch.utils.data import DataChunk
 from torch.utils.data.datapipes import iter as pipes
 from torch.utils.data.datapipes.utils.common import StreamWrapper
@@ -150,7 +151,7 @@ def _shuffler(pipe: Any) -> Fields:
 
 
 def _wrapper(pipe: Any) -> Fields:
-    is_plain = type(pipe.iterable) in (list, tuple, range, str, dict)
+    is_plain = type(pipe.iterable) in (list, tuple, range, str, dict, numpy.ndarray)
     return {"body": lambda _: unhooked_iter(pipe), "lists": is_plain, "settings": {}}
 
 

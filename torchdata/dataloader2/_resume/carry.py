@@ -11,7 +11,7 @@ import itertools
 import types
 import warnings
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -53,7 +53,14 @@ def declares_state(owner: Any) -> bool:
 
 def described(path: Path) -> str:
     root = path[0].partition(" ")[0] if isinstance(path[0], str) else f"pipe {path[0]}"
-    return ".".join([root, *map(str, path[1:])])
+    return ".".join([root, *map(str, masked(path)[1:])])
+
+
+def masked(path: Path) -> Path:
+    """The path without keys of dicts that are no names, since those may be URLs or tokens."""
+    return path[0], *(
+        key if not isinstance(key, str) or key == DECLARED or values.is_name(key) else "..." for key in path[1:]
+    )
 
 
 def _roots(datapipe: Any, hooks: Iterable[Any]) -> dict[int, Any]:
@@ -107,24 +114,8 @@ class Carry:
     def _has_loaded(self, path: Path, value: Encoded) -> bool:
         return isinstance(value, TooLarge) and isinstance(self._first.get(path, _NONE), bytes)
 
-    def reader(self, pipe: Any, is_declared: bool) -> Callable[[], Changes] | None:
-        """A function that gives the changes of one pipe, to be called after each item; None if it has no variables."""
-        if not self._only(pipe):
-            return None
-        calls, due, is_changing = itertools.count(), 0, is_declared
-        at_start = self.changes(pipe)
-
-        def read() -> Changes:
-            # Most objects only hold their settings. They are searched at growing distances, until one has changed.
-            nonlocal due, is_changing
-            if not is_changing and (call := next(calls)) < due:
-                return at_start
-            now = self.changes(pipe)
-            if not is_changing:
-                due, is_changing = call + 1 + call // 8, now != at_start
-            return now
-
-        return read
+    def has(self, pipe: Any) -> bool:
+        return bool(self._only(pipe))
 
     def differing(self, before: Changes, after: Changes) -> tuple[str, ...]:
         """The names of users' variables that are not the same in both."""

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -19,7 +20,7 @@ from torchdata.dataloader2._resume.position import (
     Readings,
     Summary,
 )
-from torchdata.dataloader2._resume.tracker import Logbook, Tracker
+from torchdata.dataloader2._resume.tracker import Logbook, Tracker, is_cache
 from torchdata.dataloader2._run.counting import Counter
 from torchdata.dataloader2._run.passes import Pass
 from torchdata.dataloader2.random import SeedGenerator, global_state
@@ -84,8 +85,11 @@ class Epoch:
         """After a replay: leave the global generators as they were at the position, or else as in `callers`."""
         saved, track = self._saved, self._tracker.track
         generators = saved.main.mark and saved.main.mark.generators
-        if track.jumps and saved.main.mark and generators is None:
-            logger.warning("Resuming cannot restore the random numbers that a thread draws. Use workers for that.")
+        if (track.jumps and saved.main.mark and generators is None) or any(each.draws_anew for each in self.openings):
+            logger.warning(
+                "Resuming gives the same samples, but not the same random numbers in a stage that runs ahead in a "
+                "thread. If that matters, use workers, and put `prefetch` last."
+            )
         drawn = global_state.changed(global_state.capture(), self._tracker.first_globals)
         # Where a thread had run ahead, the replay itself has brought the generators that it uses to their place.
         known = {} if track.has_run_ahead else generators or {}
@@ -117,10 +121,22 @@ class Epoch:
         items = track.gauges.latched(counter.counted(items))
         read = track.gauges.read
         sync._own_shares = (lambda: self._own_shares(read())) if self._shares_known else None
-        sync._may_count_rest, sync._resumed_at = not self.has_memory, self.resumed_at
+        # Workers that read ahead are past the last item anyway.
+        is_harmless = self.runner is None or self.runner.reads_ahead or not self.has_memory
+        sync._undoing = self._undoing if is_harmless and not any(map(is_cache, self.run.pipes)) else None
+        sync._resumed_at = self.resumed_at
         items = track.relayed(items, relay)
         track.gauges.add(gauges.SHARES, lambda: sync._shares)
         return self.run.own(track.gauges.latched(items))
+
+    @contextmanager
+    def _undoing(self) -> Iterator[None]:
+        generators, changes = global_state.capture(), self._tracker.carry.changes()
+        try:
+            yield
+        finally:
+            global_state.restore(generators)
+            self._tracker.carry.restore({path: value for path, value in changes.items() if value is not None})
 
     def _sharing(self, items: Iterator[Any], peers: Peers) -> Iterator[Any]:
         """Now and then, right after a vote, the ranks swap positions, so that any one's state resumes all quickly."""
@@ -234,14 +250,16 @@ class Epoch:
         """Once the pass has settled: learn what each process carries on, as far as that does not depend on timing."""
         runner, self.is_finished = self.runner, True
         is_ahead = any(traits.reads_ahead for traits in self.run.traits.values())
-        # What a thread has read counts only if the consumer has come as far.
-        is_sure = not is_ahead or (self.has_run_out and not (self._sync is not None and self._sync._was_cut))
+        # What a thread has read, or a rank has read only to count it, is none of the epoch's.
+        has_dropped = self._sync is not None and self._sync._was_cut
+        is_sure = not is_ahead or (self.has_run_out and not has_dropped)
         ended = [] if runner is None else runner.summaries()
         was_cut = [not is_sure]
-        was_cut += [not (is_sure and (each is not None or not runner.reads_ahead)) for each in ended] if runner else []
+        if runner is not None:
+            was_cut += [not is_sure or (runner.reads_ahead and (each is None or has_dropped)) for each in ended]
         asked: list[Any] = list(ended)
         try:
-            if runner is not None and self.has_memory and (None in ended or not is_sure):
+            if runner is not None and self.has_memory and (None in ended or any(was_cut[1:])):
                 asked = runner.conclude(was_cut[1:]) or asked
         finally:
             before = [*self.origin.changes, *itertools.repeat({}, 1 + len(ended))]
@@ -269,7 +287,7 @@ class Epoch:
     def roles(self) -> list[list[int]]:
         """The numbers of the main process, of the workers, and of the dispatcher."""
         workers = 0 if self.runner is None else self.runner.num_workers
-        return [[0], list(range(1, 1 + workers)), list(range(1 + workers, len(self.summaries)))]
+        return [[0], list(range(1, 1 + workers)), list(range(1 + workers, len(self.openings)))]
 
     def keep_shared_caches(self, common: list[int]) -> bool:
         """Of the caches that fix a shuffle which all shares must agree on, keep `common`. True if any other goes."""

@@ -22,20 +22,24 @@ from torchdata.dataloader2._run.passes import Chain, Step
 from torchdata.dataloader2._run.profile import stage_name
 from torchdata.dataloader2.graph.references import slots_of
 from torchdata.dataloader2.graph.settings import seeding_order
-from torchdata.dataloader2.graph.utils import is_pipe
+from torchdata.dataloader2.graph.utils import has_method, is_pipe
 from torchdata.datapipes._torch import ITERATION_ATTRIBUTES
 from torchdata.datapipes._torch_traits import pipe_name
 from torchdata.datapipes._traits import is_stock, traits_of
 from torchdata.datapipes.utils.topology import upstream_of
 
 # A list of files or rows; a source that seeks; a pipe that has declared its settings; and one that has not.
-_LIST, _SEEKS, _DECLARED, _UNKNOWN = "list", "seeks", "declared", "unknown"
+_LIST, SEEKS, _DECLARED, _UNKNOWN = "list", "seeks", "declared", "unknown"
 # For each pipe that has a say in the order: its kind, its name and its settings.
 Entry = tuple[str, str, dict[str, Any]]
 Outline = tuple[Entry, ...]
 
-# A longer list is counted and named only so far.
+# A longer list is counted only so far.
 _MOST_LISTED = 2_000_000
+# Of a longer list, only about this many entries go into the checksum.
+_MOST_NAMED = 20_000
+# At most so many folders count as part of a file's name.
+_DEEPEST = 8
 
 
 class Outliner:
@@ -48,16 +52,26 @@ class Outliner:
             return
         if seeks(datapipe):
             source = Chain.of(datapipe).source.pipe
-            self._parts.append((_SEEKS, pipe_name(source), dict(source.fingerprint())))
+            self._parts.append((SEEKS, pipe_name(source), dict(source.fingerprint())))
             return
         nodes, listing = upstream_of(datapipe), set[int]()
         for pipe, inputs in nodes:
             if traits_of(pipe).lists and listing.issuperset(map(id, inputs)):
                 listing.add(id(pipe))
         inner = {id(source) for pipe, inputs in nodes if id(pipe) in listing for source in inputs}
+        in_main: set[int] = set()
         for pipe, inputs in nodes:
-            if id(pipe) not in listing:
-                self._parts += [_entry(pipe, is_source=False)] if inputs else [pipe]
+            if (has_method(pipe, "is_replicable") and not pipe.is_replicable()) or in_main.intersection(
+                map(id, inputs)
+            ):
+                in_main.add(id(pipe))
+            if id(pipe) not in listing and not inputs:
+                self._parts.append(pipe)
+            elif id(pipe) not in listing:
+                if entry := _entry(pipe, is_source=False):
+                    # A batch in each worker is another than a batch of all workers' items.
+                    entry[2]["place"] = "the main process" if id(pipe) in in_main else "the workers"
+                    self._parts.append(entry)
             elif id(pipe) not in inner:
                 self._parts.append(_Listing(pipe) if inputs else _listed(pipe, getattr(pipe, "iterable", pipe)))
         if any(len(inputs) > 1 for _, inputs in nodes):
@@ -94,7 +108,12 @@ def _entry(pipe: Any, is_source: bool) -> Entry | None:
     traits, name = traits_of(pipe), pipe_name(pipe)
     if traits.seeks:
         return _DECLARED, name, dict(pipe.fingerprint())
-    if traits.is_one_for_one or traits.opens or traits.syncs or is_skipping_map(Step(pipe, traits)):
+    if (
+        (traits.is_one_for_one and not traits.settings)
+        or traits.opens
+        or traits.syncs
+        or is_skipping_map(Step(pipe, traits))
+    ):
         return None
     own = {key: value for key, value in vars(pipe).items() if key[0] != "_" and isinstance(value, numbers.Real)}
     settings = {key: _number(value) for key, value in (own if traits.settings is None else traits.settings).items()}
@@ -110,27 +129,33 @@ def _listed(pipe: Any, items: Iterable[Any]) -> Entry:
     with suppress(Exception):
         items = list(itertools.islice(pipe, _MOST_LISTED)) if items is pipe else items
         settings["size"] = len(items)  # type: ignore[arg-type]
-        if isinstance(items, range):
-            settings["names"] = _checksum(map(str, items[:2]))
-        elif isinstance(next(iter(items), None), (str, os.PathLike)):
-            settings["names"] = _checksum(_file_names(list(map(os.fspath, itertools.islice(items, _MOST_LISTED)))))
-        elif type(next(iter(items), None)) is int:
-            settings["names"] = _checksum(map(str, itertools.islice(items, _MOST_LISTED)))
-            # As the equal range would have it.
-            if isinstance(items, (list, tuple)) and list(items) == list(range(items[0], items[0] + len(items))):
-                settings["names"] = _checksum(map(str, items[:2]))
+        items = list(items) if isinstance(items, dict) else items
+        sample = items[:: settings["size"] // _MOST_NAMED + 1]  # type: ignore[index]
+        fields = [field for row in sample for field in _fields(row)]
+        names = iter(_file_names([field for field in fields if isinstance(field, str)]))
+        settings["names"] = _checksum(next(names) if isinstance(field, str) else str(field) for field in fields)
     return _LIST, pipe_name(pipe), settings
 
 
+def _fields(row: Any) -> Iterator[Any]:
+    """The text and whole numbers that tell a row from the others. Of a long row, the first few."""
+    values = row.values() if isinstance(row, dict) else row if isinstance(row, (list, tuple)) else [row]
+    for value in itertools.islice(values, 8):
+        if isinstance(value, (str, os.PathLike)):
+            yield os.fsdecode(value)
+        elif isinstance(value, (int, numpy.integer)):
+            yield int(value)
+
+
 def _file_names(paths: list[str]) -> list[str]:
-    """The shortest endings that tell the files apart, without a URL's query, so that the data may move."""
-    parts = [(path.partition("?")[0] if "://" in path else path.replace("\\", "/")).split("/") for path in paths]
-    distinct = len(set(map(tuple, parts)))
-    for depth in itertools.count(1):
-        names = ["/".join(each[-depth:]) for each in parts]
-        if len(set(names)) == distinct:
+    """The shortest endings that tell the files apart, so that the data may move and its URLs be signed anew."""
+    bare = [path.partition("?")[0] if "://" in path else path for path in paths]
+    distinct = len(set(paths))
+    parts = [path.replace("\\", "/").rsplit("/", _DEEPEST) for path in (bare if len(set(bare)) == distinct else paths)]
+    for depth in range(1, _DEEPEST + 1):
+        if len(set(names := ["/".join(each[-depth:]) for each in parts])) == distinct:
             return names
-    raise AssertionError
+    return paths
 
 
 def _checksum(names: Iterable[str]) -> int:
@@ -175,7 +200,7 @@ def check_order(saved: Outline, own: Outline) -> None:
 def _differences(saved: Outline, own: Outline) -> Iterator[str]:
     for old, new in itertools.zip_longest(saved, own, fillvalue=("", "", {})):
         (kind, name, then), (new_kind, new_name, now) = old, new
-        if kind == _SEEKS != new_kind and name == new_name:
+        if kind == SEEKS != new_kind and name == new_name:
             yield f"{name} is now followed by a stage that holds or numbers items"
         elif kind != new_kind or (name != new_name and kind != _LIST):
             if len(own) == len(saved):

@@ -33,7 +33,7 @@ class PastEpoch(NamedTuple):
     # How many memory caches were loaded after it, in each process. Empty if none filled in it.
     caches: tuple[int, ...]
     first_globals: GlobalState
-    # Whether it began under format 1, whose later passes were seeded in another way.
+    # Whether its run began under format 1, whose later passes were seeded in another way.
     is_legacy: bool = True
 
 
@@ -84,8 +84,8 @@ class Position(NamedTuple):
     workers: tuple[Progress, ...] = ()
     # Of a source that seeks: the layouts before this one.
     cuts: Cuts = ()
-    # Of such a source, for each share of all ranks: twice the samples consumed, plus 1 if it has had its turn in this
-    # round of its rank's workers. Empty if that is not known.
+    # Of such a source, a number for each worker of each rank; empty if they are not known. The lowest bit says whether
+    # the worker has had its turn in the rank's current round. The other bits count the samples consumed from its share.
     shares: tuple[int, ...] = ()
     # See `PastEpoch`.
     is_legacy: bool = False
@@ -105,6 +105,8 @@ class Order(NamedTuple):
     # For an earlier epoch that is run again: yield nothing, and end once this many memory caches are loaded.
     caches_wanted: int | None = None
     is_legacy: bool = False
+    # Whether this is a later epoch of a seeded run.
+    goes_on: bool = False
 
 
 class Opening(NamedTuple):
@@ -121,6 +123,9 @@ class Opening(NamedTuple):
     shares: int
     # Why it had to replay in full, if it did.
     slow_because: str | None
+    # Whether it has resumed with other random numbers than the saved run would have drawn.
+    draws_anew: bool
+    reads_shards: bool
 
 
 class Summary(NamedTuple):

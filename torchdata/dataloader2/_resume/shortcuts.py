@@ -15,7 +15,7 @@ from torchdata.dataloader2._resume.carry import declares_state
 from torchdata.dataloader2._resume.position import Mark
 from torchdata.dataloader2._run.passes import Chain, Pass, Step
 from torchdata.dataloader2._run.profile import stage_name
-from torchdata.datapipes._traits import Traits
+from torchdata.datapipes._traits import Traits, is_stock
 
 _CONSTANTS = (
     *(type(None), bool, int, float, complex, str, bytes, range, enum.Enum, PurePath, types.ModuleType),
@@ -102,10 +102,9 @@ def _is_known(run: Pass, pipe: Any) -> bool:
 
 
 def _holds(pipe: Any) -> str:
-    return (
-        f"{stage_name(pipe)} holds items, or has not declared that it does not, so the stages before it run in full. "
-        f"Decode after it, or give it traits"
-    )
+    if is_stock(pipe):
+        return f"{stage_name(pipe)} holds items, so the stages before it run in full. Decode after it"
+    return f"{stage_name(pipe)} holds items, or has not declared that it does not. Decode after it, or give it traits"
 
 
 def _threads(pipe: Any) -> str:

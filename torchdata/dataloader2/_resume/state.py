@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from torchdata.dataloader2._resume import RESTART_HINT, gauges, logger
-from torchdata.dataloader2._resume.carry import DECLARED, Changes
-from torchdata.dataloader2._resume.outline import Outline
+from torchdata.dataloader2._resume.carry import DECLARED, Changes, masked
+from torchdata.dataloader2._resume.outline import SEEKS, Outline
 from torchdata.dataloader2._resume.peers import unpack
 from torchdata.dataloader2._resume.position import (
     EpochSeeds,
@@ -56,6 +56,8 @@ class Seeding:
     generator: SeedGenerator = field(default_factory=lambda: SeedGenerator(0))
     # The last epoch's `EpochSeeds.run`.
     run: tuple[int, int] | None = None
+    # Whether the run began under format 1, whose way of seeding later passes it keeps.
+    is_legacy: bool = False
 
     def next_epoch(self) -> EpochSeeds:
         if self.seed is None or self.is_pending:
@@ -118,7 +120,7 @@ def write(checkpoint: Checkpoint, datapipe_crc: int, place: Place, seeks: bool) 
         "next_origin": plain(next_origin),
         "outline": checkpoint.outline,
         "sizes": checkpoint.sizes,
-        "runs": (seeding.run, seeds.run),
+        "runs": (seeding.run, seeds.run, seeding.is_legacy),
         "is_left": checkpoint.is_left,
         "peers": list(map(len, checkpoint.peers)),
     }
@@ -143,10 +145,12 @@ def as_data(position: Position, with_text: bool = False) -> Position:
     """`position` without the values whose loading would run code, nor the text that a search has found."""
 
     def changes(found: Changes) -> Changes:
-        return {
-            path: value if value is not None and _is_data(value, with_text or path[-1] == DECLARED) else None
-            for path, value in found.items()
-        }
+        kept: Changes = {}
+        for path, value in found.items():
+            shown = path if with_text else masked(path)
+            is_safe = value is not None and shown == path and _is_data(value, with_text or path[-1] == DECLARED)
+            kept[shown] = value if is_safe else None
+        return kept
 
     def progress(each: Progress) -> Progress:
         if each.mark is None or each.mark.readings is None:
@@ -276,14 +280,15 @@ def _read_position(entries: dict[str, Any], checkpoint: Checkpoint, place: Place
     if "outline" in saved:
         then = Place(*saved["layout"])
         checkpoint.outline, checkpoint.is_left = saved["outline"], saved["is_left"]
-        checkpoint.seeding.run, run = saved["runs"]
+        checkpoint.seeding.run, run, checkpoint.seeding.is_legacy = saved["runs"]
         checkpoint.seeds = checkpoint.seeds._replace(run=run)
         checkpoint.peers = _split(unpacker.unused_data, saved["peers"])
     else:
         workers, is_distributed = saved["layout"]
         saver, ranks = (entries["rank"], saved_world) if is_distributed else (0, 1)
         then = Place(workers, is_distributed, saver, ranks, True)
-        checkpoint.position = _from_format_1(checkpoint.position)
+        checkpoint.position, checkpoint.seeding.is_legacy = _from_format_1(checkpoint.position), True
+    _check_shape(checkpoint)
     misfit = None
     if then.ranks != place.ranks and then.is_distributed and place.is_distributed:
         misfit = f"The state was saved by {then.ranks} ranks, and this job has {place.ranks}"
@@ -302,6 +307,17 @@ def _read_position(entries: dict[str, Any], checkpoint: Checkpoint, place: Place
         checkpoint.position, checkpoint.peers = _cut_again(checkpoint.position, place), ()
         return None
     return misfit or (None if then.rank == place.rank else _for_this_rank(checkpoint, then, place, restart_epoch))
+
+
+def _check_shape(checkpoint: Checkpoint) -> None:
+    """Raise now, while it counts as damage, what reading these records would raise later."""
+    as_data(checkpoint.position)
+    as_data(Position(checkpoint.next_origin))
+    for kind, name, settings in checkpoint.outline or ():
+        if not (type(kind) is type(name) is str and type(settings) is dict and type(settings.get("size", 0)) is int):
+            raise TypeError("the outline of the pipeline is malformed")
+    if not all(type(name) is str and type(size) is int for name, size in checkpoint.sizes.values()):
+        raise TypeError("the sizes of the sources are malformed")
 
 
 def _split(data: bytes, sizes: list[int]) -> tuple[bytes, ...]:
@@ -352,11 +368,17 @@ def _for_this_rank(checkpoint: Checkpoint, then: Place, place: Place, restart_ep
             f"If that differs by rank, save each rank's state, and merge the dicts.",
             stacklevel=1,
         )
+    if not place.workers and not restart_epoch and saved.main.mark and saved.main.mark.generators != {}:
+        logger.warning(
+            "%s, whose pipeline shared the global generators with its training loop. This rank gets the right samples "
+            "unless a random stage picks them, but may get other random numbers. Use workers to avoid that.",
+            other,
+        )
     if saved.shares and not restart_epoch:
         _warn_of_lost_variables(replace(checkpoint, position=saved._replace(origin=Origin())), other)
         checkpoint.position = _from_shares(saved._replace(origin=told.origin if told else saved.origin), place)
         return None
-    if checkpoint.outline and checkpoint.outline[0][0] == "seeks" and saved.items:
+    if checkpoint.outline and checkpoint.outline[0][0] == SEEKS and saved.items:
         return f"{other} after another rank had left the job, and has no position for rank {place.rank}"
     if saved.items and not restart_epoch:
         if not then.is_in_step:

@@ -13,12 +13,13 @@ from torchdata.dataloader2._resume import RESTART_HINT, gauges, logger, shortcut
 from torchdata.dataloader2._resume.carry import Carry, declares_state
 from torchdata.dataloader2._resume.gauges import Gauges, Layer
 from torchdata.dataloader2._resume.ledger import Ledger, resolved, shorter_shard
-from torchdata.dataloader2._resume.position import Ledgers, Order, Progress, Readings
+from torchdata.dataloader2._resume.position import Ledgers, Order, Readings
 from torchdata.dataloader2._run.counting import Counter, StallCheck
 from torchdata.dataloader2._run.passes import Chain, Pass, Step
 from torchdata.dataloader2._run.profile import skipped_by, stage_name
 from torchdata.dataloader2.random import global_state
 from torchdata.datapipes._torch_traits import pipe_name
+from torchdata.datapipes._traits import Traits, is_stock
 
 _PROGRESS_SECONDS = 10.0
 # Called for each item of a replay, so that a worker can show that it is alive.
@@ -45,10 +46,11 @@ class Track:
         self.run, self.gauges = run, Gauges()
         self._order, self._carry, self.jumps = order, carry, jumps
         self._saved = order.progress.readings
-        self._names = _names(run.pipes)
+        self._names = _names(run)
         self._ledgers: dict[str, Ledger] = {}
         # The pipes whose skipping is counted already.
         self._counted: set[int] = set()
+        self._reported: set[str] = set()
         mark = None if jumps else order.progress.mark
         self.shortcut = shortcuts.choose(run, self._names, mark, order.fast_forward)
         self._is_skipping = mark is not None and mark.items > 0
@@ -91,7 +93,9 @@ class Track:
         run, (pipe, traits), is_deferred = self.run, source, False
         passes_on = not (traits.looks or traits.changes)
         for branch in run.inputs.get(id(pipe), ()) if traits.settings is not None and not traits.lists else ():
-            if self._reads_shards(branch):
+            above = self._upstream(branch)
+            # If a pass that a thread reads ahead in is cut short and repeated, its shards' counts depend on timing.
+            if any(each.groups for each in above) and not (self._stalls and any(each.reads_ahead for each in above)):
                 chain, layers = Chain.of(branch), list[Layer]()
                 if self._add_stages(layers, chain.steps, self._route_inputs(chain.source)):
                     is_deferred = passes_on
@@ -99,15 +103,13 @@ class Track:
                 run.route(pipe, branch, partial(self._read_branch, chain.source, layers))
         return is_deferred
 
-    def _reads_shards(self, pipe: Any) -> bool:
-        seen, stack = set(), [pipe]
+    def _upstream(self, pipe: Any) -> list[Traits]:
+        found, stack = {}, [pipe]
         while stack:
-            if id(pipe := stack.pop()) not in seen and id(pipe) in self.run.inputs:
-                if self.run.traits[id(pipe)].groups:
-                    return True
-                seen.add(id(pipe))
+            if id(pipe := stack.pop()) not in found and id(pipe) in self.run.inputs:
+                found[id(pipe)] = self.run.traits[id(pipe)]
                 stack += self.run.inputs[id(pipe)]
-        return False
+        return list(found.values())
 
     def _read_branch(self, source: Step, layers: list[Layer]) -> Iterator[Any]:
         return _through(layers, self.run.read(source))
@@ -124,7 +126,7 @@ class Track:
                 layer, is_deferred = self._ledger(reader)
                 layers.append(self._metered(reader[-1], layer, is_gauged=False))
             else:
-                layers.append(self._metered(step, self._stage(step), is_gauged=is_skipping_map(step)))
+                layers.append(self._metered(step, self._stage(step), is_gauged=_is_filter(step)))
             place += len(reader) or 1
         return is_deferred
 
@@ -192,10 +194,11 @@ class Track:
             if traits.functions and traits.in_order:
                 self.gauges.add(gauges.DREW_AHEAD + name, lambda: drew[0])
         is_declared = declares_state(pipe) or any(map(declares_state, traits.functions))
-        if (is_declared or self.jumps) and (reader := self._carry.reader(pipe, is_declared)):
+        is_searched = self.jumps and not (is_stock(pipe) and all(map(shortcuts.is_plain, traits.functions)))
+        if (is_declared or is_searched) and self._carry.has(pipe):
             if (is_left_out or self.jumps) and gauges.STATE + name in self._saved:
                 self._carry.restore(self._saved[gauges.STATE + name], only=pipe)
-            self.gauges.add(gauges.STATE + name, reader)
+            self.gauges.add(gauges.STATE + name, partial(self._carry.changes, pipe))
         return self._metered(step, layer, is_gauged=traits.looks and not traits.is_one_for_one)
 
     def _watching_draws(self, layer: Layer, name: str, drew: list[bool]) -> Layer:
@@ -215,7 +218,7 @@ class Track:
         return watched
 
     def _after_skipping(self, layer: Layer, dropped: int = 0) -> Layer:
-        """`layer`, from the mark on. Up to there, as many items pass untouched as once came out of it."""
+        """`layer`, left out until the replay reaches the mark: meanwhile `dropped` items go, and the others pass."""
 
         def skipping(items: Iterator[Any]) -> Iterator[Any]:
             if self._is_skipping:
@@ -247,11 +250,13 @@ class Track:
             if found < done:
                 raise _shorter()
             self._is_skipping = False
+            self._check([name for name in self._saved if name.startswith(gauges.DROPPED)])
             global_state.restore((mark.generators or {}) if has_left_out else {})
         if self.skip(progress.items - done, tick, progress.items, done) < progress.items - done:
             raise _shorter()
-        if mark is not None and mark.readings is not None:
-            self._check(progress)
+        if self._saved:
+            # An event would have made another mark, so none lies between the last mark and the position.
+            self._check(self.gauges.events)
 
     def skip(self, count: int, tick: Tick, total: int, done: int = 0) -> int:
         """Drop up to `count` items, and return how many there were."""
@@ -264,22 +269,22 @@ class Track:
                 logger.warning("Resuming: replayed %d of %d items.", done + found, total)
         return found
 
-    def _check(self, progress: Progress) -> None:
-        """Say so if other shards or samples were skipped on the way to the position than in the saved run."""
-        now, saved = self.gauges.read(), progress.readings
-        for name, count in saved.items():
-            if name.startswith(gauges.DROPPED) and count and name not in now:
+    def _check(self, names: list[str]) -> None:
+        """Say so if these counts of dropped samples and finished shards are not what they were in the saved run."""
+        now = self.gauges.read()
+        for name in names:
+            then = self._saved.get(name, 0 if name.startswith(gauges.DROPPED) else now.get(name))
+            if then and name not in now:
                 raise ValueError(
-                    f"The saved position counts {count} items that were {name}, and the pipeline no longer has that "
-                    f"stage. Keep it until this epoch is over. {RESTART_HINT}"
+                    f"The saved position counts {then} items that were {name}, and the pipeline no longer has that "
+                    f"stage there. Keep it until this epoch is over. {RESTART_HINT}"
                 )
-        if self.has_run_ahead:
-            return  # The counts depend on how far a thread has come.
-        for name in self.gauges.events:
-            then = saved.get(name, 0 if name.startswith(gauges.DROPPED) else now[name])
+            if self.has_run_ahead or now.get(name, 0) == then or name in self._reported:
+                continue  # With a thread, the counts depend on how far it has come.
             if name.startswith(gauges.SHARDS) and now[name] > then:
                 raise shorter_shard()
-            if name.startswith((gauges.DROPPED, gauges.SKIPPED)) and now[name] != then:
+            if name.startswith((gauges.DROPPED, gauges.SKIPPED)):
+                self._reported.add(name)
                 warnings.warn(
                     f"Up to the saved position, {then} items were {name} in the saved run, and {now[name]} now. So "
                     f"the rest of this epoch may miss or repeat samples. {RESTART_HINT}",
@@ -309,6 +314,10 @@ class Track:
             pipe._on_pass = None
 
 
+def _is_filter(step: Step) -> bool:
+    return bool(step.traits.functions) and step.traits.drops and not step.traits.holds
+
+
 def _can_be_skipped(step: Step) -> bool:
     return shortcuts.can_be_skipped(step.traits) and not step.traits.syncs
 
@@ -324,12 +333,18 @@ def _through(layers: list[Layer], items: Iterator[Any]) -> Iterator[Any]:
     return reduce(lambda items, layer: layer(items), layers, items)
 
 
-def _names(pipes: list[Any]) -> dict[int, str]:
-    """A name for each pipe, by id, that stays the same when stages of other kinds are added or removed."""
+def _names(run: Pass) -> dict[int, str]:
+    """A name for each pipe, by id, that stays the same when maps are added or removed."""
     seen: Tally[str] = Tally()
-    names = {}
-    for pipe in pipes:
-        seen[name := pipe_name(pipe)] += 1
+    names, others = {}, 0
+    for pipe in run.pipes:
+        step, name = Step(pipe, run.traits[id(pipe)]), pipe_name(pipe)
+        if is_skipping_map(step):
+            # Among neighbouring maps it does not matter which has dropped an item. Across a `batch` it does.
+            name = f"{name} after stage {others}, number"
+        elif not (step.traits.is_one_for_one or step.traits.lists or step.traits.opens):
+            others += 1
+        seen[name] += 1
         names[id(pipe)] = f"{name} {seen[name]}"
     return names
 

@@ -14,9 +14,9 @@ from torchdata.dataloader2._resume.track import ShortcutFailed, Tick, Track
 from torchdata.dataloader2._run.counting import Counter
 from torchdata.dataloader2._run.passes import Pass
 from torchdata.dataloader2.graph.sharding import is_sharding_point
-from torchdata.dataloader2.graph.utils import has_method
+from torchdata.dataloader2.graph.utils import has_method, pipes_of
 from torchdata.dataloader2.random import global_state
-from torchdata.dataloader2.random.later_passes import LaterPasses, is_shuffle
+from torchdata.dataloader2.random.later_passes import LaterPasses, SeedStream, is_shuffle
 from torchdata.datapipes._traits import is_stock
 
 # At most one in this many skipped items lies after the last mark, and so is decoded again.
@@ -35,8 +35,12 @@ def is_cache(pipe: Any) -> bool:
 class Tracker:
     """For each epoch: `prepare`, seed the graph, `open`, read, `close`."""
 
-    def __init__(self, datapipe: Any, hooks: Iterable[Any]) -> None:
-        self.carry = Carry(datapipe, hooks)
+    def __init__(self, datapipe: Any, hooks: Iterable[Any], is_main: bool = False) -> None:
+        # Nothing seeds the main process's generators, so there the seeds of later passes are carried on.
+        self._seed_stream = SeedStream()
+        is_carried = is_main and any(hasattr(type(pipe), "_on_pass") for pipe in pipes_of(datapipe))
+        self.carry = Carry(datapipe, [*hooks, *[self._seed_stream] * is_carried])
+        self._carries_seeds = is_carried
         self.run = Pass(())
         self.track = Track(self.run, Order(), self.carry, None, False)
         self.order = Order()
@@ -76,7 +80,9 @@ class Tracker:
         self._generators = [(generator, generator.getstate()) for generator in carried]
         once = {id(pipe) for pipe, _ in steps}
         shuffles = [pipe for pipe in run.pipes if id(pipe) not in once and is_shuffle(pipe)]
-        self._later_passes = LaterPasses(shuffles) if shuffles and not order.is_legacy else None
+        if not (order.goes_on and self._carries_seeds):
+            self._seed_stream.state = None
+        self._later_passes = LaterPasses(shuffles, self._seed_stream) if shuffles and not order.is_legacy else None
         seeks, caches = self._seek(), self.loaded_caches()
         count = source.pipe.position if seeks else Counter(taken) if taken is not None and steps else None
         self.track = Track(run, order, self.carry, count, jumps or seeks)
@@ -93,6 +99,8 @@ class Tracker:
             caches,
             source.pipe._layout()[0] if seeks else 0,
             self.track.shortcut.obstacle if order.progress.items and not self.track.jumps else None,
+            seeks and order.progress.mark is not None and self._draws_in_thread(),
+            any(traits.groups for traits in run.traits.values()),
         )
 
     @property
@@ -158,14 +166,25 @@ class Tracker:
                 due, last = index + 1 + index // _SPACING, readings
             yield item
 
+    def _draws_in_thread(self) -> bool:
+        """Whether a function runs, in a fixed order, on items that are read ahead."""
+        has_function = False
+        for _, traits in self.run.chain.steps:
+            has_function = has_function or (bool(traits.functions) and traits.in_order)
+            if has_function and traits.reads_ahead:
+                return True
+        return False
+
     def _seeking(self, items: Iterator[Any], note: Callable[[Note], None]) -> Iterator[Any]:
         """A mark for each item. It needs no generators, since they are seeded from the position before each item."""
-        read, is_random = self.track.gauges.read, any(traits.looks for _, traits in self.run.chain.steps)
+        read, is_due = self.track.gauges.read, any(traits.looks for _, traits in self.run.chain.steps)
         seed, readings = torch.initial_seed() + (len(self.order.cuts) << 64), read()
-        index = self.order.progress.items
+        # Seeding while a thread draws would make the numbers depend on timing.
+        index, stays_due = self.order.progress.items, not self._draws_in_thread()
         while True:
-            if is_random:
+            if is_due:
                 global_state.seed_cpu(seed + (readings[gauges.TAKEN] << 96))
+                is_due = stays_due
             if (item := next(items, self)) is self:
                 return
             note((index := index + 1, {}, readings := read(), {}))
@@ -180,11 +199,12 @@ class Tracker:
         self.run.settle()
         if self._later_passes is not None:
             self._later_passes.close()
-            self._later_passes = None
 
     def summary(self, was_cut: bool = False) -> Summary:
         """What the graph carries on. With `was_cut`, it had run ahead of the consumer by an amount that may vary."""
         if was_cut:
+            if self._later_passes is not None and self._carries_seeds:
+                self._later_passes.forget_progress()
             while self._generators:
                 generator, first_state = self._generators.pop()
                 generator.setstate(first_state)
@@ -215,11 +235,11 @@ class Logbook:
 
     def __init__(self, order: Order, changes: Changes, consumed: Callable[[], int]) -> None:
         self._order, self._changes, self._consumed = order, changes, consumed
-        self._begin(order.progress)
+        self.done = order.progress.items
+        self._keep(order.progress, [order.progress.mark] if order.progress.mark else [])
 
-    def _begin(self, progress: Progress) -> None:
-        self.done = progress.items
-        self._marks = [progress.mark] if progress.mark else []
+    def _keep(self, progress: Progress, marks: list[Mark]) -> None:
+        self._marks = marks
         self._ledgers = {name: list(counts) for name, counts in progress.ledgers.items()}
         self._most = _MOST_MARKS
 
@@ -255,8 +275,7 @@ class Logbook:
         if error is not None and not isinstance(error, ShortcutFailed):
             raise error
         progress = self.progress(items)
-        self._marks = self._marks[: self._place(self._marks, items)]
-        self._ledgers = {name: list(counts) for name, counts in progress.ledgers.items()}
+        self._keep(progress, self._marks[: self._place(self._marks, items)])
         fast_forward = False if error else self._order.fast_forward
         return self._order._replace(changes=self._changes, progress=progress, fast_forward=fast_forward)
 
@@ -264,4 +283,5 @@ class Logbook:
         """The main process reads the child again in the same epoch."""
         run = self._order.run
         self._order = Order(run and ((run[0] + 2**32) % 2**64, run[1]), is_legacy=self._order.is_legacy)
-        self._begin(Progress())
+        self.done = 0
+        self._keep(Progress(), [])

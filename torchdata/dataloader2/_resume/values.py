@@ -3,10 +3,12 @@
 import ast
 import collections
 import enum
+import functools
 import io
 import itertools
 import pathlib
 import pickle
+import pickletools
 import random
 import types
 import zlib
@@ -152,23 +154,24 @@ def decode(encoded: bytes, old: Any = None) -> Any:
 
 
 _HARMLESS: dict[tuple[str, str], Any] = {
-    (each.__module__, each.__name__): each  # type: ignore[attr-defined]
+    (each.__module__.partition(".")[0], each.__name__): each  # type: ignore[attr-defined]
     for each in (*_CONTAINERS, *_PATHS, complex, range, int, float, list, dict, set, SeedGenerator, _array, _tensor)
 }
 
 
-class _DataUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if (found := _HARMLESS.get((module.replace("pathlib._local", "pathlib"), name))) is None:
-            found = _HARMLESS.get((module, name))
-        if found is None:
-            raise pickle.UnpicklingError(f"it names {module}.{name}, where only data belongs")
-        return found
-
-
 def load_data(stored: bytes) -> Any:
     """Unpickle, with nothing at hand but types that hold data."""
-    return _DataUnpickler(io.BytesIO(stored)).load()
+    sets_state = functools.cache(lambda: any(code.name == "BUILD" for code, _, _ in pickletools.genops(stored)))
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            found = _HARMLESS.get((module.partition(".")[0], name))
+            # The opcode that sets an object's state could as well set the attributes of a class.
+            if found is None or (found is not SeedGenerator and sets_state()):
+                raise pickle.UnpicklingError(f"it names {module}.{name}, where only data belongs")
+            return found
+
+    return Unpickler(io.BytesIO(stored)).load()
 
 
 def is_data(encoded: bytes, with_text: bool) -> bool:
@@ -188,10 +191,10 @@ def is_data(encoded: bytes, with_text: bool) -> bool:
             seen.add(id(value))
             # Keys such as "epoch" are the names of variables. Anything else may be a URL or a token.
             is_dict = isinstance(value, dict)
-            stack += (part for part in value if not (is_dict and type(part) is str and _is_name(part)))
+            stack += (part for part in value if not (is_dict and type(part) is str and is_name(part)))
             stack += value.values() if is_dict else ()  # type: ignore[union-attr]
     return True
 
 
-def _is_name(text: str) -> bool:
-    return text.isidentifier() and len(text) <= 20
+def is_name(text: str) -> bool:
+    return text.isidentifier() and len(text) <= 32

@@ -61,6 +61,10 @@ class WorkerSource(Dealt[Any]):
     For each epoch, a reading service calls `prepare`; then the loader calls `start`, or else iterating does.
     """
 
+    # No pipe of this process's graph is behind these, so the graph walk need not look.
+    _run_state = ("_seeds", "_first_seeds", "_past", "_pool")
+    _pool: Pool | None = None
+
     def __init__(self, setup: Setup, dispatched: Any, start_method: str | None, window: int, restarts: int) -> None:
         # In a function, where the graph walk does not look: these pipes do not run in this process.
         self._new_pool: Callable[[Callable[[list[Row]], None]], Pool] = lambda report: Pool(
@@ -70,7 +74,6 @@ class WorkerSource(Dealt[Any]):
         self.children = self.num_workers + (dispatched is not None)
         self.reads_ahead = window > 0
         self._window, self._restarts, self._restarted = window, restarts, 0
-        self._pool: Pool | None = None
         self._stop: Callable[[], Any] = lambda: None
         # In a function for the same reason: the followers lead to the main process's graph.
         self._lanes: Callable[[], list[_Lane]] = list
@@ -178,8 +181,8 @@ class WorkerSource(Dealt[Any]):
         if is_stuck or self._restarted >= self._restarts:
             self.shutdown()
             cause = (
-                f"It was lost {in_place} times, each time after about {lane.received} of its items, so the next "
-                f"sample probably kills it each time. Find that sample with `num_workers=0`, and leave it out."
+                f"It was lost {in_place} times, each time within {MAX_ITEMS} items after its item {lane.received}, so "
+                f"a sample probably kills it each time. Find that sample with `num_workers=0`, and leave it out."
                 if in_place > 1
                 else f"It is not replaced, since `max_restarts={self._restarts}` is used up."
             )

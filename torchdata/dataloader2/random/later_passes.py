@@ -23,17 +23,36 @@ def is_shuffle(pipe: Any) -> bool:
     return is_stock(next(cls for cls in type(pipe).__mro__ if "reset" in vars(cls)))
 
 
+class SeedStream:
+    """Where the last epoch's draws ended. It declares its state, so that a checkpoint carries it."""
+
+    def __init__(self) -> None:
+        self.state: bytes | None = None
+
+    def state_dict(self) -> bytes | None:
+        return self.state
+
+    def load_state_dict(self, state: bytes | None) -> None:
+        self.state = state
+
+
 class LaterPasses:
-    def __init__(self, shuffles: list[Any]) -> None:
-        self._shuffles = shuffles
+    """Takes over the shuffles' `reset` for one epoch. The draws go on from `carried`, if it has a state."""
+
+    def __init__(self, shuffles: list[Any], carried: SeedStream) -> None:
+        self._shuffles, self._carried = shuffles, carried
         self._stream = torch.Generator()
         # The state that the global generator is in for as long as nothing else draws from it.
         self._untouched = torch.get_rng_state()
-        self._stream.set_state(self._untouched)
+        first = carried.state and torch.frombuffer(bytearray(carried.state), dtype=torch.uint8)
+        self._first = first if isinstance(first, torch.Tensor) else self._untouched
+        self._is_copy = torch.equal(self._first, self._untouched)
+        self._stream.set_state(self._first)
         self._has_run: set[int] = set()
         for pipe in shuffles:
             # torch looks `reset` up on the instance.
-            vars(pipe)["reset"] = partial(self._reset, pipe)
+            hook = vars(pipe)["reset"] = partial(self._reset, pipe)
+            vars(hook)["sharers"] = len(shuffles)
 
     def _reset(self, pipe: Any) -> None:
         if pipe._seed is None and pipe._enabled:
@@ -47,8 +66,19 @@ class LaterPasses:
         type(pipe).reset(pipe)
 
     def close(self) -> None:
-        for pipe in self._shuffles:
+        shuffles, self._shuffles = self._shuffles, []
+        if not shuffles:
+            return
+        for pipe in shuffles:
             vars(pipe).pop("reset", None)
-        # Otherwise the next epoch would start from the same state, and repeat this one's later passes.
-        if torch.equal(torch.get_rng_state(), self._untouched):
-            torch.set_rng_state(self._stream.get_state())
+        last = self._stream.get_state()
+        if not torch.equal(last, self._first):
+            self._carried.state = last.numpy().tobytes()
+        # As if the draws had been from the global generator, which an unseeded run goes on from.
+        if self._is_copy and torch.equal(torch.get_rng_state(), self._untouched):
+            torch.set_rng_state(last)
+
+    def forget_progress(self) -> None:
+        """After `close`: carry on a state that does not depend on how many passes this epoch began."""
+        self._stream.set_state(self._first)
+        self._carried.state = self._stream.manual_seed(_draw(self._stream)).get_state().numpy().tobytes()

@@ -1,12 +1,44 @@
 """A flat view of a graph."""
 
+import gc
+import types
+from collections.abc import Collection
 from typing import Any
 
+from torch.utils.data import IterDataPipe, MapDataPipe
+
+from torchdata.datapipes._traits import is_stock
 from torchdata.datapipes.utils.traverse import traverse_dps
+
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes, range, types.FunctionType})
+
+
+def _plain_chain(pipe: Any) -> list[tuple[Any, list[Any]]] | None:
+    """`upstream_of` for a line of stock pipes that hold only settings, but quicker. None for other graphs."""
+    found: list[tuple[Any, list[Any]]] = []
+    while len(found) < 1000 and is_stock(pipe) and IterDataPipe in type(pipe).__mro__:
+        inputs, running = [], getattr(pipe, "_run_state", ("_buffer",))
+        for name, value in vars(pipe).copy().items():
+            if (cls := type(value)) in _SCALARS or name in running:
+                continue
+            if IterDataPipe in cls.__mro__:
+                inputs.append(value)
+            elif cls in (list, tuple, dict):
+                if len(value) > 1024 or not _SCALARS.issuperset(map(type, gc.get_referents(value))):
+                    return None
+            elif MapDataPipe in cls.__mro__ or isinstance(value, Collection):
+                return None
+        found.append((pipe, inputs))
+        if len(inputs) != 1:
+            return None if inputs else found[::-1]
+        (pipe,) = inputs
+    return None
 
 
 def upstream_of(pipe: Any) -> list[tuple[Any, list[Any]]]:
     """`pipe` and each pipe that feeds it, once, with its direct inputs. A pipe comes after all of its inputs."""
+    if chain := _plain_chain(pipe):
+        return chain
     found = []
     seen = set()
     stack = [(node, False) for node in traverse_dps(pipe).values()]

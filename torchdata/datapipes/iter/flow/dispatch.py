@@ -33,7 +33,9 @@ class ShardingRoundRobinDispatcher(Stage[T_co]):
         self.sharding_group_filter = sharding_group_filter
 
     def declare_traits(self) -> Traits:
-        return Traits(count=same_count, drops=False, holds=False, looks=False, changes=False, settings={})
+        return Traits(
+            count=same_count, drops=False, holds=False, looks=False, changes=False, settings={"dispatches": True}
+        )
 
     def process_items(self, items: Iterable[Any]) -> Iterator[T_co]:
         yield from items

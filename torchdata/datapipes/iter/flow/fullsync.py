@@ -1,13 +1,12 @@
 """Ends a pass on all ranks together."""
 
 import io
-import random
 import sys
 import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import numpy
@@ -51,8 +50,9 @@ class FullSync(Relay[T_co]):
     _width = 0
     _own_shares: Callable[[], list[int]] | None = None
     _shares: tuple[int, ...] = ()
-    # Whether reading past the end, to count what is dropped, changes nothing; and how many items came before a resume.
-    _may_count_rest = False
+    # Undoes what reading past the end changes, so that dropped items can be counted. None if that cannot be undone.
+    _undoing: Callable[[], AbstractContextManager[None]] | None = None
+    # How many items came before a resume.
     _resumed_at = 0
     _has_warned = False
     # How the last pass ended: for all ranks in one vote; with items left here; because another rank's loop had left.
@@ -61,7 +61,7 @@ class FullSync(Relay[T_co]):
     _proxy: threading.Thread | None = None
     _run_state = (
         *(*Relay._run_state, "_group", "_ranks", "_owes_vote", "_uneven", "_width", "_own_shares", "_shares", "_proxy"),
-        *("_may_count_rest", "_resumed_at", "_has_warned", "_ended_together", "_was_cut", "_was_left"),
+        *("_undoing", "_resumed_at", "_has_warned", "_ended_together", "_was_cut", "_was_left"),
     )
 
     def __init__(self, datapipe: IterDataPipe[T_co], timeout: float = 1800) -> None:
@@ -157,14 +157,14 @@ class FullSync(Relay[T_co]):
     def _check_dropped(self, reader: ReadAhead, count: int) -> None:
         """Warn if ending the epoch here, after `count` items, leaves out many. One more has been read already."""
         dropped, deadline = 1, time.monotonic() + _COUNTING_SECONDS
-        with suppress(Exception), _undrawn():
-            while self._may_count_rest and dropped <= _MOST_DROPPED * (count + dropped):
+        with suppress(Exception), (self._undoing or nullcontext)():
+            while self._undoing and dropped <= _MOST_DROPPED * (count + dropped):
                 if not reader.wait(deadline - time.monotonic()) or time.monotonic() > deadline:
                     break
                 if not reader.take():
                     return
                 dropped += 1
-        if self._may_count_rest or dropped > _MOST_DROPPED * (count + dropped):
+        if self._undoing or dropped > _MOST_DROPPED * (count + dropped):
             self._has_warned = True
             warnings.warn(
                 f"Rank {rank_and_world_size()[0]} drops at least {dropped} of its items: the epoch ends after {count}, "
@@ -251,15 +251,3 @@ def _on_own_device(storage: Any, location: str) -> Any:
     if kind == "cpu":
         return storage
     return torch.serialization.default_restore_location(storage, f"{kind}:{getattr(torch, kind).current_device()}")
-
-
-@contextmanager
-def _undrawn() -> Iterator[None]:
-    """Undo the block's draws from the global generators."""
-    states = random.getstate(), numpy.random.get_state(legacy=False), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        numpy.random.set_state(states[1])
-        torch.set_rng_state(states[2])

@@ -10,6 +10,7 @@ from typing import Any
 from torch.utils.data import IterDataPipe, functional_datapipe
 
 from torchdata.datapipes._base import Pipe, Stage, T_co
+from torchdata.datapipes._traits import Traits
 from torchdata.datapipes.utils.arguments import at_least, check_type
 from torchdata.datapipes.utils.lengths import known_length
 from torchdata.datapipes.utils.spacing import spaced
@@ -67,6 +68,10 @@ class _RandomSplit(Stage[T_co]):
         """Change the seed of all parts, from their next pass on, and return this one."""
         self._plan.seed = _fixed(seed)
         return self
+
+    def declare_traits(self) -> Traits:
+        settings = {"weights": self._plan.quotas, "seed": self._plan.seed, "part": self._part}
+        return Traits(looks=False, changes=False, holds=False, numbers=True, settings=settings)
 
     def process_items(self, items: Iterable[T_co]) -> Iterator[T_co]:
         owners = self._plan.owners()
