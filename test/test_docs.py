@@ -18,7 +18,11 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.stem)
+# test/frameworks calls the functions that frameworks.md defines.
+SCRIPTS = [page for page in PAGES if blocks(page, "python") and page.stem != "frameworks"]
+
+
+@pytest.mark.parametrize("page", SCRIPTS, ids=lambda page: page.stem)
 def test_python_blocks(page, tmp_path):
     lines = page.read_text().splitlines()
     if "<!-- runs with shards -->" in lines:

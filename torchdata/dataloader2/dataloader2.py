@@ -11,9 +11,9 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any, Generic
 
-from torchdata.dataloader2 import _lightning
 from torchdata.dataloader2._blueprint import Blueprint
 from torchdata.dataloader2._engine import Engine
+from torchdata.dataloader2._lightning import FitLoop
 from torchdata.dataloader2._resume import state as saved_state
 from torchdata.dataloader2._resume.epoch import Epoch
 from torchdata.dataloader2._resume.peers import Peers
@@ -78,6 +78,10 @@ class DataLoader2Iterator(Iterator[T_co]):
 
     def __next__(self) -> T_co:
         loader = self.dataloader
+        if loader._fit_loop is not None and self.iterator_id == loader.valid_iterator_id:
+            loader._catch_up_with(loader._fit_loop)
+            if loader._fit_loop.wants_empty_epoch():
+                raise StopIteration
         if self.iterator_id != loader.valid_iterator_id or loader._phase is not _RUNNING or loader._pid != os.getpid():
             loader._before_next(self.iterator_id)
         if self.limit_threshold == 0 and loader._phase is _RUNNING:
@@ -86,8 +90,8 @@ class DataLoader2Iterator(Iterator[T_co]):
             raise StopIteration
         epoch = loader._epoch
         assert epoch is not None
-        if loader._keeps_previous:
-            loader._previous = loader._checkpoint()
+        if loader._fit_loop is not None:
+            loader._fit_loop.before_next(loader._checkpoint)
         try:
             item = next(epoch.items) if loader._recorder is None else loader._recorder.next_of(epoch.items)
         except PauseIteration:
@@ -166,9 +170,8 @@ class DataLoader2(Generic[T_co]):
         self._outline: Any = None
         # Whether someone relies on `len`, and has yet to be told that it is wrong.
         self._checks_length: bool | None = None
-        # For a consumer that takes one item ahead: the checkpoint from before the last item.
-        self._keeps_previous = False
-        self._previous: Checkpoint | None = None
+        # Set while Lightning trains from this loader.
+        self._fit_loop: FitLoop | None = None
         # A loaded state, until its epoch starts.
         self._loaded: Checkpoint | None = None
         self._loaded_from: dict[str, Any] | None = None
@@ -199,7 +202,7 @@ class DataLoader2(Generic[T_co]):
             raise RuntimeError("Cannot iterate over this DataLoader2: it has already been shut down. Make a new one.")
         if self._phase is not _Phase.FRESH or self._pid != os.getpid():
             self._start_epoch()
-        self._keeps_previous = _lightning.may_take_ahead()
+        self._fit_loop = FitLoop.of(self, self._fit_loop)
         self.valid_iterator_id = 0 if self.valid_iterator_id is None else self.valid_iterator_id + 1
         return DataLoader2Iterator(self, self.valid_iterator_id)
 
@@ -225,7 +228,7 @@ class DataLoader2(Generic[T_co]):
         if self._phase is _Phase.PAUSED:
             self._resume()
         self._see_last_epoch_out()
-        self._epoch, self._previous, self._phase, self._pid = None, None, _Phase.IDLE, os.getpid()
+        self._epoch, self._phase, self._pid = None, _Phase.IDLE, os.getpid()
         engine = self._engine = self._engine or self._initialize()
         engine.datapipe, loaded, outline = self.datapipe, self._loaded, self._graph.outline()
         try:
@@ -286,8 +289,8 @@ class DataLoader2(Generic[T_co]):
             self.reading_service.finalize_iteration()
         if epoch.is_whole and (length := self._expected_length()) not in (None, epoch.count):
             self._warn_of_length(length, epoch.count)
-        # The state was taken after the last item, before the loader could know.
-        if 0 < epoch.resumed_at == epoch.count and epoch.has_ended_everywhere:
+        # The state was taken after the last item, before the loader could know. Lightning ends that epoch itself.
+        if 0 < epoch.resumed_at == epoch.count and epoch.has_ended_everywhere and self._fit_loop is None:
             self._start_epoch()
             return True
         return False
@@ -361,15 +364,32 @@ class DataLoader2(Generic[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """The seeds and the position after the last item yielded, and the graph if it is saved. Cheap at every step."""
+        if self._fit_loop is not None and self._phase is not _Phase.SHUT_DOWN:
+            self._catch_up_with(self._fit_loop)
         if self._loaded_from is not None:
             return dict(self._loaded_from)
-        use = _lightning.use()
         checkpoint = self._loaded or self._checkpoint()
-        if use.has_left and checkpoint.status == saved_state.RUNNING:
-            checkpoint = self._left(checkpoint)
-        elif use.holds_one and self._previous is not None:
-            checkpoint = self._previous
+        if self._fit_loop is not None and self._loaded is None:
+            checkpoint, has_left = self._fit_loop.as_trained(checkpoint)
+            if has_left and checkpoint.status == saved_state.RUNNING:
+                checkpoint = self._left(checkpoint)
         return saved_state.write(checkpoint, self._graph.crc, self._place(), self._graph.seeks)
+
+    def _catch_up_with(self, fit_loop: FitLoop) -> None:
+        """Load the state that Lightning's checkpoint has for this loader, if Lightning has not."""
+        if (unloaded := fit_loop.unloaded_state(self, self._has_yielded)) is None:
+            return
+        state, starts_next_epoch = unloaded
+        self.load_state_dict(state)
+        assert self._loaded is not None
+        if starts_next_epoch and self._loaded.status == saved_state.RUNNING and not self._loaded.is_left:
+            warnings.warn(
+                "This checkpoint is from `on_train_epoch_end` of an epoch that was stopped early, and Lightning goes "
+                "on with the next epoch, so the rest of that one is skipped. To resume in mid-epoch, use a checkpoint "
+                "from `ModelCheckpoint(every_n_train_steps=...)`.",
+                stacklevel=1,
+            )
+            self._loaded, self._loaded_from = replace(self._loaded, is_left=True), None
 
     def _left(self, checkpoint: Checkpoint) -> Checkpoint:
         """The checkpoint from which the next epoch starts, although this one has not run out."""
@@ -436,6 +456,9 @@ class DataLoader2(Generic[T_co]):
         self.reading_service_state, self._seeding = checkpoint.service_state, checkpoint.seeding
         self._loaded, self._fast_forward = checkpoint, fast_forward
         self._loaded_from = dict(state_dict) if is_unchanged else None
+        self._fit_loop = FitLoop.of(self, self._fit_loop)
+        if self._fit_loop is not None:
+            self._fit_loop.has_loaded(checkpoint.status == saved_state.RUNNING and not checkpoint.is_left)
 
     @classmethod
     def from_state(

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
+from torchdata.datapipes._other_loaders import warn_of_other_loaders
 from torchdata.datapipes._torch import ITERATION_ATTRIBUTES
 from torchdata.datapipes._traits import traits_of
 
@@ -78,6 +79,7 @@ class Stage(Pipe[T_co]):
         raise NotImplementedError
 
     def __iter__(self) -> Iterator[T_co]:
+        warn_of_other_loaders()
         yield from self.process_items(getattr(self, self.input_name))
 
 
