@@ -94,4 +94,8 @@ def test_a_family_imports_only_itself_and_shared_modules():
 
 @pytest.mark.parametrize("family", ["flow", "tar"])
 def test_all_that_a_family_exports_can_be_unpickled(family):
-    assert set(getattr(datapipes.iter, family).__all__) <= set(vars(datapipes.iter))
+    module = getattr(datapipes.iter, family)
+    # Those that pickle under the public module's name must be found there.
+    published = {name for name in module.__all__ if getattr(module, name).__module__ == datapipes.iter.__name__}
+    assert published
+    assert published <= set(vars(datapipes.iter))

@@ -6,7 +6,8 @@ from torchdata.dataloader2.graph.sharding import is_sharding_point
 from torchdata.dataloader2.graph.utils import breadth_first, depth_first, has_method
 from torchdata.dataloader2.random import SeedGenerator
 from torchdata.datapipes._traits import is_stock
-from torchdata.datapipes.utils.traverse import DataPipe, traverse_dps
+from torchdata.datapipes.utils.topology import graph_of
+from torchdata.datapipes.utils.traverse import DataPipe
 
 __all__ = ["set_datapipes_seed", "set_graph_random_seed"]
 
@@ -38,7 +39,7 @@ def seeding_order(datapipe: DataPipe) -> list[DataPipe]:
 
 
 def _turns(datapipe: DataPipe, seed_generator: SeedGenerator) -> _Turns:
-    graph = traverse_dps(datapipe)
+    graph = graph_of(datapipe)
     seen: set[int] = set()
     turns: _Turns = []
     for point, inputs in depth_first(graph):

@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import IterDataPipe
 
 from torchdata.datapipes._base import MapPipe
+from torchdata.datapipes._io.redaction import shown_key
 from torchdata.datapipes.utils.arguments import check_callable
 from torchdata.datapipes.utils.lengths import refuse_if_exact_only
 
@@ -50,7 +51,8 @@ class IterToMapConverter(MapPipe[Any]):
             if not warned and key in values:
                 warned = True
                 warnings.warn(
-                    f"Found duplicate key {key!r}; to_map_datapipe keeps each key's last value.", stacklevel=2
+                    f"Found duplicate key {shown_key(key)!r}; to_map_datapipe keeps each key's last value.",
+                    stacklevel=2,
                 )
             values[key] = value
         return values

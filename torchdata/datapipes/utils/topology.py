@@ -6,25 +6,34 @@ from collections.abc import Collection
 from typing import Any
 
 from torch.utils.data import IterDataPipe, MapDataPipe
+from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
 from torchdata.datapipes._traits import is_stock
-from torchdata.datapipes.utils.traverse import traverse_dps
+from torchdata.datapipes.utils.traverse import DataPipeGraph, traverse_dps
 
-_SCALARS = frozenset({type(None), bool, int, float, str, bytes, range, types.FunctionType})
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes, range, types.FunctionType, SHARDING_PRIORITIES})
+
+
+def _is_flat(container: Any) -> bool:
+    """Whether a small container holds only scalars, and small tuples of them."""
+    if len(container) > 1024:
+        return False
+    parts = [part for part in gc.get_referents(container) if type(part) not in _SCALARS]
+    return all(type(part) is tuple and len(part) < 9 and _SCALARS.issuperset(map(type, part)) for part in parts)
 
 
 def _plain_chain(pipe: Any) -> list[tuple[Any, list[Any]]] | None:
     """`upstream_of` for a line of stock pipes that hold only settings, but quicker. None for other graphs."""
     found: list[tuple[Any, list[Any]]] = []
     while len(found) < 1000 and is_stock(pipe) and IterDataPipe in type(pipe).__mro__:
-        inputs, running = [], getattr(pipe, "_run_state", ("_buffer",))
+        inputs, running = [], getattr(type(pipe), "_run_state", ())
         for name, value in vars(pipe).copy().items():
             if (cls := type(value)) in _SCALARS or name in running:
                 continue
             if IterDataPipe in cls.__mro__:
                 inputs.append(value)
             elif cls in (list, tuple, dict):
-                if len(value) > 1024 or not _SCALARS.issuperset(map(type, gc.get_referents(value))):
+                if not _is_flat(value):
                     return None
             elif MapDataPipe in cls.__mro__ or isinstance(value, Collection):
                 return None
@@ -33,6 +42,14 @@ def _plain_chain(pipe: Any) -> list[tuple[Any, list[Any]]] | None:
             return None if inputs else found[::-1]
         (pipe,) = inputs
     return None
+
+
+def graph_of(pipe: Any) -> DataPipeGraph:
+    """What `traverse_dps` returns, but quicker for a plain chain, as the start of each epoch needs it."""
+    graph: DataPipeGraph = {}
+    for stage, _ in _plain_chain(pipe) or ():
+        graph = {id(stage): (stage, graph)}
+    return graph or traverse_dps(pipe)
 
 
 def upstream_of(pipe: Any) -> list[tuple[Any, list[Any]]]:

@@ -10,6 +10,7 @@ from typing import Any
 from torch.utils.data import IterDataPipe, functional_datapipe
 
 from torchdata.datapipes._base import Pipe
+from torchdata.datapipes._io.redaction import shown_key
 from torchdata.datapipes._io.writing import destination, write_mode
 from torchdata.datapipes.iter.cache.folder import Filling
 from torchdata.datapipes.iter.cache.holder import OnDiskCacheHolder
@@ -86,8 +87,8 @@ class EndOnDiskCacheHolder(Pipe[str]):
                             files = filling.publish(complete=_skipped_by(stages) == skipped)
                 except LockTimeout:
                     raise TimeoutError(
-                        f"OnDiskCache Exception: another process was still writing {key} after {self.timeout} "
-                        "seconds. If it needs longer, raise the `timeout` of `end_caching`."
+                        f"OnDiskCache Exception: another process was still writing {shown_key(key)} after "
+                        f"{self.timeout} seconds. If it needs longer, raise the `timeout` of `end_caching`."
                     ) from None
             # The lock is gone by now, so a slow reader holds nobody up.
             yield from files
@@ -104,7 +105,7 @@ class EndOnDiskCacheHolder(Pipe[str]):
                 path = os.fspath(target)
                 if path in filling or writers.setdefault(path, key) != key:
                     warnings.warn(
-                        f"end_caching writes {path} more than once, and keeps only the last. "
+                        f"end_caching writes {shown_key(path)} more than once, and keeps only the last. "
                         "Give each file a path of its own with `filepath_fn`.",
                         stacklevel=1,
                     )
@@ -113,8 +114,8 @@ class EndOnDiskCacheHolder(Pipe[str]):
             holder._offered = None
         if not holder._was_read:
             raise RuntimeError(
-                f"The stages before `end_caching` did not read the input for {key}. Move any stage that replays an "
-                "earlier pass, such as `in_memory_cache`, after `end_caching`."
+                f"The stages before `end_caching` did not read the input for {shown_key(key)}. Move any stage that "
+                "replays an earlier pass, such as `in_memory_cache`, after `end_caching`."
             )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from torch.utils.data import IterDataPipe, MapDataPipe, functional_datapipe
 
 from torchdata.datapipes._base import Pipe
+from torchdata.datapipes._io.redaction import shown_key
 from torchdata.datapipes.utils.arguments import as_bound, check_callable, check_type
 from torchdata.datapipes.utils.lengths import input_length
 from torchdata.datapipes.utils.streams import janitor
@@ -61,12 +62,16 @@ class _Lookahead:
             if key in self._held:
                 return self._held.pop(key)
         hint = "It may have been dropped: raise `buffer_size`." if self._overflowed else "Each item matches only once."
-        raise BufferError(f"No matching key can be found in zip_with_iter's `ref_datapipe` for {key!r}. {hint}")
+        raise BufferError(
+            f"No matching key can be found in zip_with_iter's `ref_datapipe` for {shown_key(key)!r}. {hint}"
+        )
 
     def _hold(self, item: Any) -> None:
         key = self._key_fn(item)
         if key in self._held:
-            raise ValueError(f"Duplicate key is found in zip_with_iter's `ref_datapipe`: {key!r}. Keys must be unique.")
+            raise ValueError(
+                f"Duplicate key is found in zip_with_iter's `ref_datapipe`: {shown_key(key)!r}. Keys must be unique."
+            )
         # One more than the size, because the newest item may be the match.
         if self._size is not None and len(self._held) > self._size:
             self._held.popitem(last=False)
@@ -159,7 +164,9 @@ class MapKeyZipper(Pipe[Any]):
         try:
             return self.map_datapipe[key]
         except LookupError as error:
-            raise KeyError(f"{key!r}, from `key_fn`, is not a valid key in the given MapDataPipe.") from error
+            raise KeyError(
+                f"{shown_key(key)!r}, from `key_fn`, is not a valid key in the given MapDataPipe."
+            ) from error
 
     def __iter__(self) -> Iterator[Any]:
         yield from _joined(self, self.source_iterdatapipe, self._find)
