@@ -166,6 +166,17 @@ def test_a_limit_beyond_the_data(shards, tmp_path, options):
     resume_everywhere(lambda: make_loader(shards, "chain", False), tmp_path, limit_train_batches=10, **options)
 
 
+@pytest.mark.parametrize("sized", [True, False])
+def test_a_run_that_is_resumed_again_and_again(shards, tmp_path, sized):
+    kind = functools.partial(lightning().Validated, lambda: make_loader(shards, "chain", sized))
+    options = {"accumulate_grad_batches": 2}
+    whole, done, path = fit(kind(), **options).seen, 0, None
+    for moment, steps in ("step", 4), ("validation", 4), ("epoch", 0), ("step", 2), ("step", 6), ("step", 2):
+        run = fit(kind(tmp_path), path, **options)
+        assert run.seen == whole[done:], (moment, done)
+        done, path = done + steps, run.saved[moment, steps]
+
+
 def test_two_loaders(shards, tmp_path):
     resume_everywhere(lambda: [make_loader(shards, source, True) for source in ("chain", "samples")], tmp_path)
 

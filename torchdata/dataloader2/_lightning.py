@@ -88,9 +88,9 @@ class FitLoop:
             return None  # The state is that of another epoch's loader, which may have had other data.
         if has_yielded:
             raise RuntimeError(
-                "Lightning has taken a batch from this DataLoader2 before restoring the checkpoint, so the loader "
-                "cannot resume. `trainer.estimated_stepping_batches` does that to a loader without a length. Use "
-                "`trainer.max_steps` in its place, or give the pipe a length with `set_length`."
+                "This DataLoader2 has yielded a batch before Lightning restored the checkpoint, so it cannot resume. "
+                "Give `fit` a new loader. If it has no length, `trainer.estimated_stepping_batches` takes a batch too: "
+                "use `trainer.max_steps` in its place, or give the pipe a length with `set_length`."
             )
         stateful = [
             id(each)
