@@ -53,6 +53,17 @@ def test_stored_states_still_resume(version, name, tmp_path, monkeypatch):
         assert [list(loader), list(loader)] == epochs
 
 
+@pytest.mark.parametrize("version", range(2, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("name", ["ledger", "source"])
+def test_stored_states_without_a_graph_still_resume(version, name, tmp_path, monkeypatch):
+    state, epochs = pickle.loads(stored_states.path(version).read_bytes())[name]
+    monkeypatch.chdir(tmp_path)
+    stored_states.write_data()
+    with stored_states.own_loaders(2)[name] as loader:
+        loader.load_state_dict(state)
+        assert [list(loader), list(loader)] == epochs
+
+
 @pytest.mark.skipif(torch.__version__ < "2.5", reason="`weights_only` does not accept bytes")
 def test_a_state_is_plain_data(saved):
     file = io.BytesIO()
