@@ -28,6 +28,7 @@ from support.loaders import (
 from support.programs import started
 from support.resources import no_leaks, wait_until
 from torchdata.dataloader2 import DataLoader2
+from torchdata.datapipes import Stage
 from torchdata.datapipes.iter import IterableWrapper
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -189,3 +190,19 @@ def test_loaders_in_several_threads():
 
     with no_leaks(), ThreadPoolExecutor(3) as pool:
         assert list(pool.map(run, [100, 200, 300])) == [[list(range(count))] * 5 for count in (100, 200, 300)]
+
+
+def test_an_error_that_is_kept_holds_no_earlier_stage_open():
+    closed = []
+
+    class Holding(Stage):
+        def process_items(self, items):
+            try:
+                yield from items
+            finally:
+                closed.append(True)
+
+    with pytest.raises(ZeroDivisionError) as caught:
+        list(DataLoader2(Holding(numbers(3)).map((1).__floordiv__)))
+    assert caught.value.__traceback__
+    assert closed

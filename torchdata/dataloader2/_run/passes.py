@@ -1,6 +1,7 @@
 """One pass over a graph, from its first item to the release of all that it holds."""
 
 import inspect
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -73,6 +74,8 @@ class Pass:
         self._is_traced = bool(torch.autograd._profiler_enabled())
         self._edges: list[tuple[Any, _Edge]] = []
         self._iterators: list[Iterator[Any]] = []
+        # An error's traceback keeps the stages before the one that raised alive, with their files and downloads.
+        self._stages: weakref.WeakSet[Iterator[Any]] = weakref.WeakSet()
 
     @property
     def is_timed(self) -> bool:
@@ -91,12 +94,8 @@ class Pass:
         return self._timed(pipe, self.run_untimed(pipe, body, items))
 
     def run_untimed(self, pipe: Any, body: Callable[[Any], Iterable[Any]], items: Iterable[Any]) -> Iterator[Any]:
-        pipe.reset()
-        try:
-            yield from body(items)
-        except Exception as error:
-            name_stage(error, pipe)
-            raise
+        self._stages.add(stage := _started(pipe, body, items))
+        return stage
 
     def _timed(self, pipe: Any, items: Iterable[Any]) -> Iterator[Any]:
         iterator = _traced(pipe, iter(items)) if self._is_traced else iter(items)
@@ -132,6 +131,8 @@ class Pass:
         if isinstance(error, Exception):
             name_sample(error)
         self.close()
+        self._iterators = list(self._stages)
+        self.close()
 
     def close(self) -> None:
         """Drop the iterators. Never waits long."""
@@ -152,6 +153,15 @@ class Pass:
         while self._edges:
             reader, edge = self._edges.pop()
             replace_input(reader, edge, edge.source_datapipe)
+
+
+def _started(pipe: Any, body: Callable[[Any], Iterable[Any]], items: Iterable[Any]) -> Iterator[Any]:
+    pipe.reset()
+    try:
+        yield from body(items)
+    except Exception as error:
+        name_stage(error, pipe)
+        raise
 
 
 def _traced(pipe: Any, items: Iterator[Any]) -> Iterator[Any]:
