@@ -293,3 +293,32 @@ def test_a_seeded_run_without_workers_goes_on_with_the_same_later_passes():
     torch.manual_seed(99)
     loader = DataLoader2.from_state(state, None)
     assert [list(loader), list(loader)] == later
+
+
+class StatefulOnceRun(IterDataPipe):
+    def __init__(self, is_broken=False):
+        self.is_broken = is_broken
+
+    def __iter__(self):
+        self.epoch = getattr(self, "epoch", 0) + 1
+        yield from [self.epoch] * 2
+
+    def state_dict(self):
+        return 1 / 0 if self.is_broken else {"epoch": self.epoch}
+
+    def load_state_dict(self, state):
+        self.epoch = state["epoch"]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("service", [None, workers(1)])
+def test_a_state_dict_that_answers_only_once_the_pipe_has_run(service):
+    rest, resumed = resumed_after(1, StatefulOnceRun(), service)
+    assert list(resumed) == rest == [1]
+    assert list(DataLoader2.from_state(resumed.state_dict(), service)) == [2, 2]
+
+
+def test_a_state_dict_that_never_answers_is_a_warning_on_resuming():
+    list(loader := DataLoader2(StatefulOnceRun(is_broken=True)))
+    with pytest.warns(UserWarning, match=r"state_dict\(\).*it raised"):
+        iter(DataLoader2.from_state(loader.state_dict(), None))

@@ -233,7 +233,8 @@ class Engine:
             return self._attempted
         own, epoch = self._tracker.carry.changes(), self.epoch
         if epoch is None:
-            return Origin((), (own,))
+            # A `state_dict` that fails before anything has run has nothing to tell.
+            return Origin((), ({path: value for path, value in own.items() if value or path[-1] != DECLARED},))
         past = epoch.as_past()
         # Workers often hold equal values, and a pickle stores one object once.
         one: dict[bytes | None, bytes | None] = {}

@@ -86,6 +86,7 @@ class Carry:
             self._roots[name] = root
         # For each large container: something to compare it with, and its encoded form.
         self._tables: dict[Path, tuple[Any, Encoded]] = {}
+        self._first: dict[Path, Encoded] = {}
         self._first = self._read(self._roots)
 
     def __bool__(self) -> bool:
@@ -132,10 +133,14 @@ class Carry:
             if value is not None and value == now.get(path):
                 continue
             owner = functools.reduce(lambda owner, key: _parts(owner).get(key), path[1:-1], roots.get(path[0]))
-            if value is None:
+            if value is None and path[-1] == DECLARED:
+                _warn_lost(path, "was not saved: it raised, or holds objects that `save_graph=False` leaves out")
+            elif value is None:
                 _warn_lost(path, "was not saved: it is over 1 MiB, or `save_graph=False` left it out")
             elif owner is None or (path[-1] == DECLARED and not declares_state(owner)):
                 _warn_lost(path, "is no longer in the pipeline")
+            elif path[-1] == DECLARED and value == _NONE:
+                continue
             elif path[-1] == DECLARED:
                 owner.load_state_dict(values.decode(value))
             else:
@@ -151,7 +156,7 @@ class Carry:
             return
         seen.add(id(owner))
         if declares_state(owner):
-            yield (*path, DECLARED), values.encode_declared(owner.state_dict())
+            yield (*path, DECLARED), self._asked(owner)
             return
         for key, value in _parts(owner).items():
             if not is_pipe(value):
@@ -159,6 +164,13 @@ class Carry:
                 yield (*path, key), pickled
                 if pickled is None:
                     yield from self._variables(value, (*path, key), seen)
+
+    def _asked(self, owner: Any) -> Encoded:
+        try:
+            return values.encode_declared(owner.state_dict())
+        except Exception:
+            # Many have no state until they have run, and a job that never saves must not fail for it.
+            return TooLarge(0) if self._first else _NONE
 
     def _encoded(self, path: Path, value: Any) -> Encoded:
         """A table of rows is pickled once. After that, it is compared with a copy until it changes."""

@@ -31,7 +31,7 @@ _PLAIN = (
 
 
 class TooLarge(NamedTuple):
-    """Stands for plain data over the limit."""
+    """Stands for plain data over the limit, or for a declared state that could not be had."""
 
     checksum_of_start: int
 
