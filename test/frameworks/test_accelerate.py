@@ -112,7 +112,7 @@ def read(loader):
     return seen, texts
 
 
-@pytest.mark.parametrize("source", ["chain"])
+@pytest.mark.parametrize("source", ["chain", "samples"])
 def test_a_prepared_torch_loader_is_reported_where_it_goes_wrong(accelerate, shards, source):
     def train():
         torch.manual_seed(torch.distributed.get_rank())

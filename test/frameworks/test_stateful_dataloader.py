@@ -31,7 +31,7 @@ def test_the_recipe(shards, source, ranks, workers):
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
-@pytest.mark.parametrize("source", ["chain"])
+@pytest.mark.parametrize("source", ["chain", "samples"])
 def test_a_resume_under_a_new_seed_is_reported(shards, source, shuffle):
     torch.manual_seed(0)
     torch.rand(1)
