@@ -78,11 +78,21 @@ class Group:
             name = f"torchdata/{zlib.crc32(repr(ranks).encode())}/{ranks[0]}/{_groups_made[ranks]}"
             self._handle = dist.ProcessGroupGloo(dist.PrefixStore(name, default_store()), self.rank, self.size, limit)
             _own_handles.append(self._handle)
-        # The last call's tensors. Were gloo's thread the last to hold one, torch 2.0 would deadlock in `close`.
-        self._held: Any = None
+        # All that calls have used. Were gloo's thread the last to hold a tensor, torch 2.0 would deadlock in `close`.
+        self._tensors: dict[tuple[Any, ...], torch.Tensor] = {}
+
+    def _tensor(self, dtype: torch.dtype, size: int, number: int = 0) -> torch.Tensor:
+        if (key := (dtype, size, number)) not in self._tensors:
+            self._tensors[key] = torch.zeros(size, dtype=dtype, device="cpu")
+        return self._tensors[key]
+
+    def _bytes(self, data: bytes, size: int, number: int = 0) -> torch.Tensor:
+        """A tensor of at least `size` bytes that begins with `data`."""
+        tensor = self._tensor(torch.uint8, 1 << size.bit_length(), number)
+        tensor.numpy().data[: len(data)] = data
+        return tensor
 
     def _call(self, operation: str, *arguments: Any) -> None:
-        self._held = arguments
         try:
             getattr(self._handle, operation)(*arguments).wait()
         except RuntimeError as error:
@@ -92,7 +102,8 @@ class Group:
 
     def lowest(self, values: Any) -> list[int]:
         """For each of the values, the lowest over all ranks."""
-        tensor = torch.as_tensor(values, dtype=torch.int64, device="cpu")
+        tensor = self._tensor(torch.int64, len(values))
+        tensor.numpy()[:] = values
         self._call("allreduce", tensor, dist.ReduceOp.MIN)
         return tensor.tolist()
 
@@ -104,7 +115,7 @@ class Group:
     def broadcast(self, data: bytes, source: int) -> bytes:
         """The `data` of the rank with this number in the group."""
         size = -self.lowest([-len(data) if self.rank == source else 0])[0]
-        tensor = _padded(data if self.rank == source else b"", size)
+        tensor = self._bytes(data if self.rank == source else b"", size)
         self._call("broadcast", tensor, source)
         return tensor.numpy()[:size].tobytes()
 
@@ -113,8 +124,8 @@ class Group:
         sizes = [-size for size in self.lowest([-len(data) if rank == self.rank else 0 for rank in range(self.size)])]
         if sum(sizes) > most_bytes:
             return []
-        tensors = [_padded(b"", max(sizes)) for _ in sizes]
-        self._call("allgather", tensors, _padded(data, max(sizes)))
+        tensors = [self._bytes(b"", max(sizes), 1 + rank) for rank in range(self.size)]
+        self._call("allgather", tensors, self._bytes(data, max(sizes)))
         return [tensor.numpy()[:size].tobytes() for tensor, size in zip(tensors, sizes, strict=True)]
 
     def close(self) -> None:
@@ -126,10 +137,6 @@ class Group:
             # The user may have destroyed all groups and started anew; the error's type depends on the torch version.
             with suppress(ValueError, RuntimeError):
                 dist.destroy_process_group(self._handle)
-
-
-def _padded(data: bytes, size: int) -> torch.Tensor:
-    return torch.frombuffer(bytearray(data).ljust(size + 1, b"\0"), dtype=torch.uint8)
 
 
 def broadcast_seed(seed: int, process_group: Any, buffer: torch.Tensor) -> int:
