@@ -419,7 +419,7 @@ def opened_source(file: RemoteFile, first: Reply) -> RemoteSource:
     # Only a sequential source can resume a file without a version safely.
     if first.stop is None or not file.size or (file.version is None and first.stop == file.size):
         return SequentialSource(file, first)
-    if first.stop > 1:
+    if first.stop > 1 or file.size == 1:
         return RangedSource(file, first)
     # Reading the one byte of a probe frees its connection for the next request.
     with suppress(Exception):

@@ -235,7 +235,8 @@ def test_an_entry_with_a_skipped_download_is_tried_again(request, first):
     assert len(server.requests) == 4
 
 
-def test_a_dropped_download_is_not_cached(request):
+def test_a_dropped_download_is_not_cached(request, monkeypatch):
+    monkeypatch.setenv("TORCHDATA_RETRY_SECONDS", "0")
     url = http_server(request).add("/a", Resource(b"0123456789", ranges=False, drops=[4]))
     pipe = IterableWrapper([url]).on_disk_cache(os.path.basename).read_from_http().end_caching(same_filepath_fn=True)
     with pytest.raises(ConnectionError):
