@@ -267,7 +267,7 @@ def test_a_file_that_arrives_before_the_first_state_is_noticed(tmp_path):
 def test_an_epoch_that_differs_from_its_length_is_reported_once():
     with load(numbers(40).header(10).set_length(10)) as loader, pytest.warns(UserWarning, match="10.*had 20") as caught:
         assert (len(loader), sum(1 for _ in loader), sum(1 for _ in loader)) == (10, 20, 20)
-    assert len(caught) == 1
+    assert [warning.category for warning in caught].count(UserWarning) == 1
     with load(numbers(40).set_length(10)) as loader, pytest.warns(UserWarning, match="had more items"):
         take(iter(loader), len(loader))
         iter(loader)

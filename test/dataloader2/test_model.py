@@ -1,5 +1,6 @@
 """Random sequences of calls on a real loader, against a list."""
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
@@ -7,6 +8,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 from support.loaders import Local, dispatched, rotated, workers
 from torchdata.dataloader2 import DataLoader2
 from torchdata.datapipes.iter import IterableWrapper
+
+# It starts hundreds of processes, which takes long from a large one.
+pytestmark = pytest.mark.timeout(600)
 
 
 class Loaders(RuleBasedStateMachine):

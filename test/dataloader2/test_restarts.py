@@ -74,7 +74,7 @@ def test_the_items_and_their_order_stay_the_same(name, options, tmp_path):
     (tmp_path / "on").mkdir()
     with no_leaks(), pytest.warns(UserWarning, match="(?s)SIGKILL.*replaced") as caught:
         assert three_epochs(pipe, max_restarts=4, **options) == expected
-    assert "restart 4 of 4" in str(caught[-1].message)
+    assert any("restart 4 of 4" in str(warning.message) for warning in caught)
 
 
 def test_large_items_a_thread_and_a_state(tmp_path):

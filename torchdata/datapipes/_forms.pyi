@@ -257,7 +257,8 @@ class IterDataPipe(data.IterDataPipe[_T_co]):
         """Yields `(path, value)` for each `(path, stream)` of JSON, or for each line of JSON Lines, and closes
         the stream."""
     def pin_memory(self, device: Any = None, pin_memory_fn: Callable[..., Any] = ...) -> IterDataPipe[Any]:
-        """Copies each item's tensors to pinned memory in a thread, two items ahead. Needs CUDA."""
+        """Copies each item's tensors to pinned memory in a thread, two items ahead. Needs CUDA or a like
+        accelerator."""
     def prefetch(self, buffer_size: int = 10) -> IterDataPipe[Any]:
         """Reads up to `buffer_size` items ahead in a thread. An error arrives after the items before it."""
     def random_split(
