@@ -8,7 +8,7 @@ from typing import Any
 
 from torchdata.datapipes._torch_traits import TORCH_TRAITS, same_count
 
-__all__ = ["Traits", "is_stock", "may_read_ahead", "same_count", "traits_of"]
+__all__ = ["Traits", "is_stock", "same_count", "traits_of"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,19 +115,3 @@ def _declaration(cls: type) -> tuple[Callable[[Any], Traits] | None, bool, bool]
 def is_stock(pipe: object) -> bool:
     """Whether this pipe, or class of pipes, is torch's or ours. Their private attributes hold nothing of a user's."""
     return (pipe if isinstance(pipe, type) else type(pipe)).__module__.startswith(("torch.", "torchdata."))
-
-
-def may_read_ahead(datapipe: Any) -> bool:
-    """Whether taking an item from `datapipe` early changes nothing: it runs no user's code and draws no number."""
-    # Not at the top: importing `utils` imports pipes, which import this module.
-    from torchdata.datapipes.utils.topology import upstream_of
-
-    if not hasattr(datapipe, "reset"):
-        return isinstance(datapipe, (list, tuple))
-    pipes = [pipe for pipe, _ in upstream_of(datapipe)]
-    if any(hasattr(type(pipe), "_on_pass") for pipe in pipes):
-        # The next pass of a cycle draws its shuffles' seeds from a generator that nothing outside may draw from too.
-        shuffles = [pipe for pipe in pipes if "_seed" in vars(pipe) and vars(pipe).get("_enabled")]
-        if any(getattr(vars(pipe).get("reset"), "sharers", None) != len(shuffles) for pipe in shuffles):
-            return False
-    return all((each.lists or each.opens or not each.looks) and not each.functions for each in map(traits_of, pipes))

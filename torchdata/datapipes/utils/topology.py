@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import IterDataPipe, MapDataPipe
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
-from torchdata.datapipes._traits import is_stock
+from torchdata.datapipes._traits import is_stock, traits_of
 from torchdata.datapipes.utils.traverse import DataPipeGraph, traverse_dps
 
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes, range, types.FunctionType, SHARDING_PRIORITIES})
@@ -68,3 +68,16 @@ def upstream_of(pipe: Any) -> list[tuple[Any, list[Any]]]:
             stack.append(((current, inputs), True))
             stack.extend((node, False) for node in inputs.values())
     return found
+
+
+def may_read_ahead(datapipe: Any) -> bool:
+    """Whether taking an item from `datapipe` early changes nothing: it runs no user's code and draws no number."""
+    if not hasattr(datapipe, "reset"):
+        return isinstance(datapipe, (list, tuple))
+    pipes = [pipe for pipe, _ in upstream_of(datapipe)]
+    if any(hasattr(type(pipe), "_on_pass") for pipe in pipes):
+        # The next pass of a cycle draws its shuffles' seeds from a generator that nothing outside may draw from too.
+        shuffles = [pipe for pipe in pipes if "_seed" in vars(pipe) and vars(pipe).get("_enabled")]
+        if any(getattr(vars(pipe).get("reset"), "sharers", None) != len(shuffles) for pipe in shuffles):
+            return False
+    return all((each.lists or each.opens or not each.looks) and not each.functions for each in map(traits_of, pipes))

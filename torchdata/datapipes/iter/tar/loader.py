@@ -13,12 +13,13 @@ from torch.utils.data.datapipes.utils.common import StreamWrapper
 from torchdata.datapipes._base import Stage
 from torchdata.datapipes._io.pairs import type_names
 from torchdata.datapipes._io.sources import read_ahead_bytes
-from torchdata.datapipes._traits import Traits, may_read_ahead
+from torchdata.datapipes._traits import Traits
 from torchdata.datapipes.iter.tar.reader import MODE_NAMES, ArchiveReader, Batch, Shard, ShardInfo
 from torchdata.datapipes.iter.tar.samples import member_path, samples_of
 from torchdata.datapipes.iter.tar.shard import ReadHistory
 from torchdata.datapipes.iter.tar.streamed import SpillFile
 from torchdata.datapipes.utils.lengths import declared_length
+from torchdata.datapipes.utils.topology import may_read_ahead
 
 # The next shard is opened when this many bytes of the current one are left.
 _NEAR_END_BYTES = 32 << 20
