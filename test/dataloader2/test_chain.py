@@ -79,7 +79,7 @@ def fast(pipe, profile_as=None):
     tracker = Tracker(pipe, ())
     # Later passes are to draw their seeds as they do outside a loader.
     tracker.open(Pass(pipe, profile_as), Order(is_legacy=True), False, int)
-    return tracker.items(None, int)
+    return tracker.items()
 
 
 def hooked(pipe):

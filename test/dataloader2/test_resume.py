@@ -259,13 +259,14 @@ def slowly(item):
     return item
 
 
-@pytest.mark.parametrize("place", ["workers", "dispatcher", "main"])
+@pytest.mark.parametrize("place", ["workers", "dispatcher", "after the dispatcher", "main"])
 @pytest.mark.parametrize("accident", ["peek", "death"])
 def test_a_memory_cache_after_an_accident(place, accident):
     pipe = IterableWrapper(range(12)).shuffle().map(slowly)
     pipe = {
         "workers": pipe.sharding_filter().in_memory_cache(),
         "dispatcher": dispatched(pipe.in_memory_cache()),
+        "after the dispatcher": dispatched(pipe).in_memory_cache(),
         "main": Local(pipe.sharding_filter()).in_memory_cache().shuffle(),
     }[place]
     with load(pipe) as loader:

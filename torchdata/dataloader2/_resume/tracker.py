@@ -127,12 +127,15 @@ class Tracker:
         # A position that was found by counting items must be found so again.
         return seeks and (taken is not None or not order.progress.items)
 
-    def items(self, note: Callable[[Note], None] | None, tick: Callable[[], None]) -> Iterator[Any] | None:
-        """A child's output, or None for an earlier epoch that is run again. `note` gets each mark before its item."""
-        track, wanted = self.track, self.order.caches_wanted
-        if wanted is not None:
-            self.fill_caches(wanted, tick)
-            return None
+    def fill_wanted_caches(self, tick: Callable[[], None]) -> bool:
+        """If this is an earlier epoch that is run again, do all that it is for, and return True."""
+        if self.order.caches_wanted is not None:
+            self.fill_caches(self.order.caches_wanted, tick)
+        return self.order.caches_wanted is not None
+
+    def items(self, note: Callable[[Note], None] | None = None) -> Iterator[Any]:
+        """A child's output. `note` gets each mark before its item comes."""
+        track = self.track
         items = track.body
         if note is not None:
             is_seeking = gauges.TAKEN in track.gauges.read()

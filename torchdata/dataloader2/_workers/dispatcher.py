@@ -41,8 +41,9 @@ class Dispatcher(Child):
             outbox.open(begin.epoch)
             outbox.accept(Credit(begin.epoch, self._window, []))
         self._main.send(self._reset(begin, shared_seeds=True))
-        if (items := self._tracker.items(None, self._show_life)) is not None:
-            self._deal(items)
+        # Also in an earlier epoch that is run again, since the workers may need the items for their caches.
+        self._deal(self._tracker.items())
+        self._tracker.fill_wanted_caches(self._show_life)
         self._report(force=True)
         self._main.send(End(begin.epoch, self._tracker.summary()))
         self._finish(End(begin.epoch))
