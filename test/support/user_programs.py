@@ -74,12 +74,12 @@ def cached(pipe, stages=1):
 
 @program
 def functional_names():
-    return [sorted(set(base.functions) - {"map_or_skip"}) for base in (IterDataPipe, MapDataPipe)]
+    return [sorted(set(base.functions) - {"map_or_skip", "save_to_shards"}) for base in (IterDataPipe, MapDataPipe)]
 
 
 @program
 def exported_names():
-    return sorted(set(pipes.__all__) - {"MapOrSkip", "basichandlers", "imagehandler"})
+    return sorted(set(pipes.__all__) - {"MapOrSkip", "ShardSaver", "TarSamples", "basichandlers", "imagehandler"})
 
 
 @program

@@ -49,7 +49,10 @@ def _other_separator(sample: list[str]) -> str | None:
     if not lines:
         return None
     best = max(_OTHER_SEPARATORS, key=lambda separator: (_evenness(lines, separator), unquoted.count(separator)))
-    if _evenness(lines, best) >= max(_evenness(lines, ","), 0.5) or (best in lines[0] and "," not in lines[0]):
+    other, comma = _evenness(lines, best), _evenness(lines, ",")
+    # A tie may be decimal commas in a semicolon file. With bars, it is usually a list in a field.
+    fits = other >= 0.5 and (other > comma if best == "|" else other >= comma)
+    if fits or (best in lines[0] and "," not in lines[0]):
         return best
     return None
 
