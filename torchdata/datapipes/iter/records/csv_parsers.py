@@ -131,9 +131,8 @@ class CSVDictParser(_CSVStage):
         width = len(names)
         last_column = {name: column for column, name in enumerate(names)}
         hidden = [column for column, name in enumerate(names) if last_column[name] != column]
-        # Longer rows are legal. Only under a header of one cell do they suggest that it is a title.
-        watch_width = width == 1 and not self.fmtparams.keys() & {"fieldnames", "restkey"}
-        # Passing one of these options says that short rows are expected.
+        # Passing one of these options says that rows of other lengths are expected.
+        watch_width = not self.fmtparams.keys() & {"fieldnames", "restkey"}
         watch_blanks = not self.fmtparams.keys() & {"fieldnames", "restval"}
         if not self.fmtparams.keys() & {"fieldnames", "skipinitialspace"}:
             _warn_of_spaced_names(path, names)
