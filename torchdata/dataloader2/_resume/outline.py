@@ -198,8 +198,8 @@ def check_order(saved: Outline, own: Outline) -> None:
 
 
 def _differences(saved: Outline, own: Outline) -> Iterator[str]:
-    for old, new in itertools.zip_longest(saved, own, fillvalue=("", "", {})):
-        (kind, name, then), (new_kind, new_name, now) = old, new
+    missing: Entry = "", "", {}
+    for (kind, name, then), (new_kind, new_name, now) in itertools.zip_longest(saved, own, fillvalue=missing):
         if kind == SEEKS != new_kind and name == new_name:
             yield f"{name} is now followed by a stage that holds or numbers items"
         elif kind != new_kind or (name != new_name and kind != _LIST):
