@@ -41,6 +41,53 @@ def test_a_third_party_stage(service, tmp_path):
     assert tallied(path) <= 102 + 90
 
 
+class Lenient(Stage):
+    """A third party's stage that leaves out the items for which a file exists."""
+
+    bad = 0
+
+    def __init__(self, source, folder):
+        super().__init__(source)
+        self.folder = folder
+
+    def process_items(self, items):
+        for item in items:
+            if (self.folder / str(item)).exists():
+                self.bad += 1
+            else:
+                yield item
+
+    def declare_traits(self):
+        return Traits(holds=False, settings={}, skipped=lambda: self.bad)
+
+
+def test_what_a_third_party_stage_skips_is_shown_and_checked(tmp_path):
+    (tmp_path / "3").touch()
+    pipe = Lenient(numbers(40), tmp_path).shuffle(buffer_size=2)
+    with DataLoader2(pipe, profile=True) as loader:
+        list(loader)
+        assert loader.stats()["skipped"] == 1
+    _, loader = resumed_after(20, pipe, None)
+    (tmp_path / "4").touch()
+    with pytest.warns(UserWarning, match="1 items were skipped by Lenient 1 in the saved run, and 2 now"):
+        list(loader)
+
+
+class Twice(Stage):
+    def __iter__(self):
+        yield from self.source_datapipe
+        yield from self.source_datapipe
+
+    def declare_traits(self):
+        return Traits(drops=False, looks=False, changes=False, settings={}, passes=2)
+
+
+def test_a_third_party_cycle_is_known_by_its_traits():
+    pipe = Twice(IterableWrapper(range(8)).shuffle().sharding_filter())
+    with pytest.warns(UserWarning, match="shares may overlap"), DataLoader2(pipe, reading_service=workers()) as loader:
+        list(loader)
+
+
 class Renamed(Mapper):
     def describe(self):
         return "a method that makes no item"

@@ -7,6 +7,7 @@ from torchdata.dataloader2.graph import DataPipe
 from torchdata.dataloader2.graph.sharding import is_sharding_point
 from torchdata.dataloader2.graph.utils import has_method, is_pipe
 from torchdata.dataloader2.random.later_passes import is_shuffle
+from torchdata.datapipes._traits import traits_of
 from torchdata.datapipes.iter.items.grouping import warn_of_wrong_group_keys
 from torchdata.datapipes.utils.topology import upstream_of
 
@@ -44,7 +45,7 @@ def _warn_of_reshuffled_shards(datapipe: DataPipe) -> None:
             shufflers.add(id(pipe))
         elif is_sharding_point(pipe):
             sharded |= shufflers
-        elif hasattr(type(pipe), "_on_pass") and pipe.count not in (0, 1):
+        elif traits_of(pipe).passes > 1:
             cycled |= shufflers
     if sharded & cycled:
         warnings.warn(

@@ -4,11 +4,18 @@ import functools
 import types
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchdata.datapipes._torch_traits import TORCH_TRAITS, same_count
 
-__all__ = ["Traits", "is_stock", "same_count", "traits_of"]
+__all__ = ["Cache", "Traits", "is_stock", "same_count", "traits_of"]
+
+
+class Cache(NamedTuple):
+    """How the loader asks whether a pipe replays an earlier pass from memory, and makes it read its input again."""
+
+    is_loaded: Callable[[], bool]
+    forget: Callable[[], None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +39,11 @@ class Traits:
         in_order: it calls its functions on one item after another.
         functions: the user's functions that it calls.
         settings: the arguments that fix the order of its items, as numbers. A checkpoint does not fit other values.
+        skipped: `skipped()` is the number of bad items or files that it has left out, over all passes.
+        on_resume: `on_resume()` is called before a pass whose input starts in mid-epoch.
+        passes: how often it reads its input in one pass of its own; `math.inf` for no end.
+        after_pass: `after_pass(check)` has it call `check()` after each pass of an endless run. None stops that.
+        cache: it keeps the items of one pass for the next.
         syncs: it ends the pass on all ranks together.
         total: the length that the user has declared for its output, over all workers.
         lists: it lists data, such as file names, at little cost and with no side effect.
@@ -54,6 +66,11 @@ class Traits:
     in_order: bool = True
     functions: tuple[Callable[..., Any], ...] = ()
     settings: Mapping[str, Any] | None = field(default=None, hash=False)
+    skipped: Callable[[], int] | None = None
+    on_resume: Callable[[], None] | None = None
+    passes: float = 1
+    after_pass: Callable[[Callable[[], None] | None], None] | None = None
+    cache: Cache | None = None
     syncs: bool = False
     total: int | None = None
     lists: bool = False
@@ -77,13 +94,14 @@ def traits_of(pipe: Any) -> Traits:
     declare, is_inherited, is_stage = _declaration(type(pipe))  # type: ignore[arg-type]
     traits = Traits() if declare is None else declare(pipe)
     if not is_inherited:
-        # What calls for care is kept: the subclass probably still does it.
-        kept = ("repeats", "reads_ahead", "syncs", "functions")
-        traits = Traits(**{name: getattr(traits, name) for name in kept})
+        traits = Traits(**{name: getattr(traits, name) for name in _KEPT})
     if is_stage and traits.body is None:
         return replace(traits, input=pipe.input_name, body=pipe.process_items)
     return traits
 
+
+# The traits that call for care. A subclass that makes its items in another way probably still has them.
+_KEPT = ("repeats", "reads_ahead", "syncs", "functions", "skipped", "on_resume", "passes", "after_pass", "cache")
 
 # Overriding these changes no item.
 _HARMLESS = frozenset(

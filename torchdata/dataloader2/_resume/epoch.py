@@ -20,7 +20,7 @@ from torchdata.dataloader2._resume.position import (
     Readings,
     Summary,
 )
-from torchdata.dataloader2._resume.tracker import Logbook, Tracker, is_cache
+from torchdata.dataloader2._resume.tracker import Logbook, Tracker
 from torchdata.dataloader2._run.counting import Counter
 from torchdata.dataloader2._run.passes import Pass
 from torchdata.dataloader2.random import SeedGenerator, global_state
@@ -123,7 +123,8 @@ class Epoch:
         sync._own_shares = (lambda: self._own_shares(read())) if self._shares_known else None
         # Workers that read ahead are past the last item anyway.
         is_harmless = self.runner is None or self.runner.reads_ahead or not self.has_memory
-        sync._undoing = self._undoing if is_harmless and not any(map(is_cache, self.run.pipes)) else None
+        has_cache = any(traits.cache for traits in self.run.traits.values())
+        sync._undoing = self._undoing if is_harmless and not has_cache else None
         sync._resumed_at = self.resumed_at
         items = track.relayed(items, relay)
         track.gauges.add(gauges.SHARES, lambda: sync._shares)

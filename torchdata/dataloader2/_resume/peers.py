@@ -10,7 +10,6 @@ from typing import Any
 from torchdata.dataloader2._resume.carry import may_carry
 from torchdata.dataloader2._resume.position import Origin, Position, plain, position_from
 from torchdata.dataloader2._resume.shortcuts import seeks
-from torchdata.dataloader2._resume.tracker import is_cache
 from torchdata.dataloader2._resume.values import load_data
 from torchdata.dataloader2.graph.utils import pipes_of
 from torchdata.dataloader2.reading_service.layout import hooks_of, layout_of, ranked_members
@@ -41,10 +40,10 @@ class Peers:
             self._agree(datapipe, service)
 
     def _agree(self, datapipe: Any, service: Any) -> None:
-        pipes, hooks = pipes_of(datapipe), hooks_of(service).values()
+        traits, hooks = list(map(traits_of, pipes_of(datapipe))), hooks_of(service).values()
         width = max(layout_of(service).workers, 1) if seeks(datapipe) else 0
-        has_memory = bool(hooks) or may_carry(datapipe, ()) or any(map(is_cache, pipes))
-        has_seeking_source = any(traits_of(pipe).seeks for pipe in pipes)
+        has_memory = bool(hooks) or may_carry(datapipe, ()) or any(each.cache for each in traits)
+        has_seeking_source = any(each.seeks for each in traits)
         least, most, memory, seeking = self._group.lowest([width, -width, -has_memory, -has_seeking_source])
         if least != -most:
             raise ValueError(

@@ -16,7 +16,7 @@ from torchdata.dataloader2._resume.ledger import Ledger, resolved, shorter_shard
 from torchdata.dataloader2._resume.position import Ledgers, Order, Readings
 from torchdata.dataloader2._run.counting import Counter, StallCheck
 from torchdata.dataloader2._run.passes import Chain, Pass, Step
-from torchdata.dataloader2._run.profile import skipped_by, stage_name
+from torchdata.dataloader2._run.profile import stage_name
 from torchdata.dataloader2.random import global_state
 from torchdata.datapipes._torch_traits import pipe_name
 from torchdata.datapipes._traits import Traits, is_stock
@@ -32,7 +32,7 @@ class ShortcutFailed(Exception):
 
 def is_skipping_map(step: Step) -> bool:
     """Whether the stage is a map that leaves out the items on which it fails."""
-    return bool(step.traits.functions) and "_skipped" in getattr(type(step.pipe), "_run_state", ())
+    return bool(step.traits.functions and step.traits.skipped)
 
 
 class Track:
@@ -54,14 +54,15 @@ class Track:
         mark = None if jumps else order.progress.mark
         self.shortcut = shortcuts.choose(run, self._names, mark, order.fast_forward)
         self._is_skipping = mark is not None and mark.items > 0
-        self._stalls = StallCheck() if self._cycles() else None
-        for pipe in self._cycles():
-            pipe._on_pass = self._stalls
+        self._stalls = StallCheck() if any(traits.passes > 1 for traits in run.traits.values()) else None
+        self._tell_cycles(self._stalls)
         self.body = run.own(self._build(taken))
         run.time_other_pipes()
 
-    def _cycles(self) -> list[Any]:
-        return [pipe for pipe in self.run.pipes if hasattr(type(pipe), "_on_pass")]
+    def _tell_cycles(self, check: StallCheck | None) -> None:
+        for traits in self.run.traits.values() if self._stalls is not None else ():
+            if traits.after_pass is not None:
+                traits.after_pass(check)
 
     def _build(self, taken: Callable[[], int] | None) -> Iterator[Any]:
         source, steps = self.run.chain
@@ -161,10 +162,10 @@ class Track:
     def _count_other_skips(self) -> None:
         """Count what pipes skip that neither a ledger nor a counter covers, so that a replay can be checked."""
         covered = self._counted | {id(step.pipe) for step in self.run.chain.steps if is_skipping_map(step)}
-        for pipe in self.run.pipes:
-            if "_skipped" in getattr(type(pipe), "_run_state", ()) and id(pipe) not in covered:
-                reader = partial(lambda pipe, first: skipped_by(pipe) - first, pipe, skipped_by(pipe))
-                self.gauges.add(gauges.SKIPPED + self._names[id(pipe)], reader, is_event=True)
+        for key, traits in self.run.traits.items():
+            if traits.skipped is not None and key not in covered:
+                reader = partial(lambda skipped, first: skipped() - first, traits.skipped, traits.skipped())
+                self.gauges.add(gauges.SKIPPED + self._names[key], reader, is_event=True)
 
     def _metered(self, step: Step, layer: Layer, is_gauged: bool) -> Layer:
         """`layer`, with counters on both sides if anything reads them."""
@@ -187,8 +188,8 @@ class Track:
             layer = self._watching_draws(layer, name, drew := [self._saved.get(gauges.DREW_AHEAD + name, False)])
         if is_left_out and (traits.looks or traits.reads_ahead):
             layer = self._after_skipping(layer, self._saved.get(gauges.DROPPED + name, 0))
-        if (is_left_out or self.jumps) and self._order.progress.mark and hasattr(type(pipe), "_is_resumed"):
-            pipe._is_resumed = True
+        if (is_left_out or self.jumps) and self._order.progress.mark and traits.on_resume is not None:
+            traits.on_resume()
         if traits.reads_ahead:
             layer = self.gauges.delayed(layer)
             if traits.functions and traits.in_order:
@@ -310,8 +311,7 @@ class Track:
 
     def close(self) -> None:
         self.body = iter(())
-        for pipe in self._cycles():
-            pipe._on_pass = None
+        self._tell_cycles(None)
 
 
 def _is_filter(step: Step) -> bool:

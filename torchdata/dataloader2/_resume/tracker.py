@@ -17,7 +17,7 @@ from torchdata.dataloader2.graph.sharding import is_sharding_point
 from torchdata.dataloader2.graph.utils import has_method, pipes_of
 from torchdata.dataloader2.random import global_state
 from torchdata.dataloader2.random.later_passes import LaterPasses, SeedStream, is_shuffle
-from torchdata.datapipes._traits import is_stock
+from torchdata.datapipes._traits import Cache, is_stock, traits_of
 
 # At most one in this many skipped items lies after the last mark, and so is decoded again.
 _SPACING = 24
@@ -28,17 +28,13 @@ _MOST_MARKS = 256
 Note = tuple[int, Any, Readings, Ledgers]
 
 
-def is_cache(pipe: Any) -> bool:
-    return hasattr(type(pipe), "_is_loaded")
-
-
 class Tracker:
     """For each epoch: `prepare`, seed the graph, `open`, read, `close`."""
 
     def __init__(self, datapipe: Any, hooks: Iterable[Any], is_main: bool = False) -> None:
         # Nothing seeds the main process's generators, so there the seeds of later passes are carried on.
         self._seed_stream = SeedStream()
-        is_carried = is_main and any(hasattr(type(pipe), "_on_pass") for pipe in pipes_of(datapipe))
+        is_carried = is_main and any(traits_of(pipe).passes > 1 for pipe in pipes_of(datapipe))
         self.carry = Carry(datapipe, [*hooks, *[self._seed_stream] * is_carried])
         self._carries_seeds = is_carried
         self.run = Pass(())
@@ -46,7 +42,8 @@ class Tracker:
         self.order = Order()
         # The global generators as they were when the pass began.
         self.first_globals: global_state.GlobalState = {}
-        self._caches: list[Any] = []
+        # By the pipe's id.
+        self._caches: dict[int, Cache] = {}
         self._later_passes: LaterPasses | None = None
         self._generators: list[tuple[random.Random, Any]] = []
         self._after_first_item: Changes | None = None
@@ -55,9 +52,9 @@ class Tracker:
         order = order or Order()
         if order.changes is not None:
             self.carry.restore(order.changes)
-        for bit, cache in enumerate(self._caches):
+        for bit, cache in enumerate(self._caches.values()):
             if order.caches_kept is not None and not order.caches_kept >> bit & 1:
-                cache._forget()
+                cache.forget()
 
     def open(
         self,
@@ -75,7 +72,7 @@ class Tracker:
         self.order = order = order or Order()
         self.run, (source, steps) = run, run.chain
         self.first_globals, self._after_first_item = global_state.capture(), None
-        self._caches = list(filter(is_cache, run.pipes))
+        self._caches = {key: traits.cache for key, traits in run.traits.items() if traits.cache}
         carried = (getattr(pipe, name) for pipe in run.pipes for name in getattr(type(pipe), "_carried", ()))
         self._generators = [(generator, generator.getstate()) for generator in carried]
         once = {id(pipe) for pipe, _ in steps}
@@ -194,7 +191,7 @@ class Tracker:
             yield item
 
     def loaded_caches(self) -> int:
-        return sum(cache._is_loaded() << bit for bit, cache in enumerate(self._caches))
+        return sum(cache.is_loaded() << bit for bit, cache in enumerate(self._caches.values()))
 
     def close(self) -> None:
         """End the pass, and wait until the graph is fit for another."""
@@ -225,7 +222,7 @@ class Tracker:
             level = max(level, has_method(pipe, "set_seed") and bool(getattr(pipe, "_enabled", True)))
             levels[id(pipe)] = 2 if level and is_sharding_point(pipe) else level
         shuffled, shared = (
-            sum((levels[id(cache)] >= least) << bit for bit, cache in enumerate(self._caches)) for least in (1, 2)
+            sum((levels[key] >= least) << bit for bit, key in enumerate(self._caches)) for least in (1, 2)
         )
         return shuffled, shared
 

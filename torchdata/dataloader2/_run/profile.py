@@ -28,17 +28,12 @@ def stage_name(pipe: Any) -> str:
     return pipe_name(pipe)
 
 
-def skipped_by(pipe: Any) -> int:
-    """How many bad samples or files one of our pipes has left out, over all passes."""
-    return pipe._skipped if "_skipped" in getattr(type(pipe), "_run_state", ()) else 0
-
-
 class _Meter:
     def __init__(self, pipe: Any, key: tuple[int, int, str]) -> None:
         traits = traits_of(pipe)
-        self.pipe, self.key = pipe, key
+        self.key, self.skipped = key, traits.skipped or int
         self.items, self.seconds = 0, 0.0
-        self.reported = 0, 0.0, skipped_by(pipe)
+        self.reported = 0, 0.0, self.skipped()
         # Stand-ins and padding are no stages of the user's.
         is_padding = is_stock(pipe) and key[2].startswith("_") and traits.is_one_for_one
         self.is_shown = not (is_padding or isinstance(pipe, Dealt))
@@ -77,7 +72,7 @@ class Profile:
         """What has been measured since the last call."""
         rows = []
         for meter in self._meters.values():
-            now = items, seconds, skipped = meter.items, meter.seconds, skipped_by(meter.pipe)
+            now = items, seconds, skipped = meter.items, meter.seconds, meter.skipped()
             if meter.is_shown and any(now):
                 old_items, old_seconds, old_skipped = meter.reported
                 own = 0.0 if meter.only_waits else seconds - old_seconds

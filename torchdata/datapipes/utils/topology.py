@@ -75,9 +75,10 @@ def may_read_ahead(datapipe: Any) -> bool:
     if not hasattr(datapipe, "reset"):
         return isinstance(datapipe, (list, tuple))
     pipes = [pipe for pipe, _ in upstream_of(datapipe)]
-    if any(hasattr(type(pipe), "_on_pass") for pipe in pipes):
+    traits = list(map(traits_of, pipes))
+    if any(each.passes > 1 for each in traits):
         # The next pass of a cycle draws its shuffles' seeds from a generator that nothing outside may draw from too.
         shuffles = [pipe for pipe in pipes if "_seed" in vars(pipe) and vars(pipe).get("_enabled")]
         if any(getattr(vars(pipe).get("reset"), "sharers", None) != len(shuffles) for pipe in shuffles):
             return False
-    return all((each.lists or each.opens or not each.looks) and not each.functions for each in map(traits_of, pipes))
+    return all((each.lists or each.opens or not each.looks) and not each.functions for each in traits)

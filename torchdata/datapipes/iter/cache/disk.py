@@ -12,6 +12,7 @@ from torch.utils.data import IterDataPipe, functional_datapipe
 from torchdata.datapipes._base import Pipe
 from torchdata.datapipes._io.redaction import shown_key
 from torchdata.datapipes._io.writing import destination, write_mode
+from torchdata.datapipes._traits import traits_of
 from torchdata.datapipes.iter.cache.folder import Filling
 from torchdata.datapipes.iter.cache.holder import OnDiskCacheHolder
 from torchdata.datapipes.iter.cache.locking import LockTimeout
@@ -121,4 +122,4 @@ class EndOnDiskCacheHolder(Pipe[str]):
 
 def _skipped_by(stages: list[Any]) -> int:
     """How many downloads have failed under `skip_on_error`."""
-    return sum(getattr(stage, "_skipped", 0) for stage in stages)
+    return sum(traits.skipped() for traits in map(traits_of, stages) if traits.skipped)

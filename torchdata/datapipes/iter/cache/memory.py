@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import IterDataPipe, functional_datapipe
 
 from torchdata.datapipes._base import Pipe, T_co
-from torchdata.datapipes._traits import Traits
+from torchdata.datapipes._traits import Cache, Traits
 from torchdata.datapipes.iter.cache.footprint import footprint
 from torchdata.datapipes.utils.topology import upstream_of
 
@@ -55,7 +55,7 @@ class InMemoryCacheHolder(Pipe[T_co]):
         self.cache, self.idx = None, 0
 
     def declare_traits(self) -> Traits:
-        return Traits(drops=False, repeats=True, settings={})
+        return Traits(drops=False, repeats=True, settings={}, cache=Cache(self._is_loaded, self._forget))
 
     def __iter__(self) -> Iterator[T_co]:
         above = [pipe for pipe, _ in upstream_of(self.source_dp)]

@@ -65,7 +65,17 @@ class Cycler(Pipe[T_co]):
             raise ValueError(f"Expected non-negative count for Cycler, or None for no end, but got {count}.")
 
     def declare_traits(self) -> Traits:
-        return Traits(drops=False, looks=False, changes=False, settings={"count": self.count})
+        return Traits(
+            drops=False,
+            looks=False,
+            changes=False,
+            settings={"count": self.count},
+            passes=math.inf if self.count is None else self.count,
+            after_pass=self._after_pass,
+        )
+
+    def _after_pass(self, check: Callable[[], None] | None) -> None:
+        self._on_pass = check
 
     def __iter__(self) -> Iterator[T_co]:
         if self.count is not None:

@@ -38,7 +38,7 @@ class MapOrSkip(Stage[T_co]):
     """
 
     _run_state = ("_skipped", "_is_resumed")
-    # Set by a loader whose next pass starts in mid-epoch, where the few items that are left may all be bad.
+    # Whether the next pass starts in mid-epoch, where the few items that are left may all be bad.
     _is_resumed = False
     # Over all passes of this object, because one epoch can hold many, as under `cycle`.
     _skipped = 0
@@ -59,7 +59,12 @@ class MapOrSkip(Stage[T_co]):
         self.max_consecutive_failures = at_least(1, "MapOrSkip", "max_consecutive_failures", max_consecutive_failures)
 
     def declare_traits(self) -> Traits:
-        return Traits(holds=False, functions=(self.fn,), settings={})
+        return Traits(
+            holds=False, functions=(self.fn,), settings={}, skipped=lambda: self._skipped, on_resume=self._on_resume
+        )
+
+    def _on_resume(self) -> None:
+        self._is_resumed = True
 
     def process_items(self, items: Iterable[Any]) -> Iterator[T_co]:
         apply = mapping(self.fn, self.input_col, self.output_col)

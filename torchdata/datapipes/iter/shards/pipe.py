@@ -119,7 +119,14 @@ class TarSamples(Pipe[dict[str, Any]], ShardingPoint):
         self._table = _ShardTable(locations, found)
 
     def declare_traits(self) -> Traits:
-        return Traits(seeks=True, body=self._samples, looks=False, drops=self.on_error == "warn", holds=False)
+        return Traits(
+            seeks=True,
+            body=self._samples,
+            looks=False,
+            drops=self.on_error == "warn",
+            holds=False,
+            skipped=lambda: self._skipped,
+        )
 
     def set_shuffle(self, shuffle: bool = True) -> "TarSamples":
         """Turn shuffling on or off, and return the pipe."""

@@ -49,7 +49,11 @@ class SkippingOpener(SameLength[tuple[str, StreamWrapper]]):
 
     def declare_traits(self) -> Traits:
         return Traits(
-            count=None if self.skip_on_error else same_count, drops=self.skip_on_error, holds=False, opens=True
+            count=None if self.skip_on_error else same_count,
+            drops=self.skip_on_error,
+            holds=False,
+            opens=True,
+            skipped=lambda: self._skipped,
         )
 
     def process_items(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:

@@ -192,7 +192,7 @@ class TarArchiveLoader(Stage[tuple[str, StreamWrapper]]):
 
     def declare_traits(self) -> Traits:
         total = None if self.length == -1 else self.length
-        return Traits(groups=self._members_by_shard, total=total, settings={})
+        return Traits(groups=self._members_by_shard, total=total, settings={}, skipped=lambda: self._skipped)
 
     def process_items(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
         for members in self._members_by_shard(items):
