@@ -9,11 +9,13 @@ from functools import partial
 
 import numpy
 import pytest
+from torch.utils.data.datapipes.datapipe import _IterDataPipeSerializationWrapper
 
 from support import stored_states
 from support.loaders import InMain, Rotating, augment, dispatched, numbers, take, workers
 from support.shards import checked_key, write_shards
 from torchdata.dataloader2 import DataLoader2
+from torchdata.dataloader2._resume import format_1
 from torchdata.datapipes.iter import FileLister, IterableWrapper, IterDataPipe, SampleMultiplexer
 
 
@@ -202,14 +204,45 @@ def test_a_state_without_a_graph_needs_a_pipeline():
     assert list(loader) == rest
 
 
-def test_a_state_of_format_1_on_an_own_pipeline(tmp_path, monkeypatch):
-    state, epochs = pickle.loads(stored_states.path(1).read_bytes())["workers"]
-    monkeypatch.chdir(tmp_path)
-    stored_states.write_data()
-    with own(stored_states.pipeline(), workers()) as loader:
-        with pytest.warns(UserWarning, match="format 1"):
-            loader.load_state_dict(state)
-        assert [list(loader), list(loader)] == epochs
+class TestFormat1OnAnOwnPipeline:
+    @pytest.fixture(autouse=True)
+    def stored(self, tmp_path, monkeypatch):
+        self.state, self.epochs = pickle.loads(stored_states.path(1).read_bytes())["workers"]
+        monkeypatch.chdir(tmp_path)
+        stored_states.write_data()
+
+    @pytest.mark.filterwarnings("error:This state is of format 1")
+    def test_a_map_may_be_added(self):
+        with own(stored_states.pipeline().map(lambda batch: batch[::-1]), workers()) as loader:
+            loader.load_state_dict(self.state)
+            assert [list(loader), list(loader)] == [[batch[::-1] for batch in epoch] for epoch in self.epochs]
+
+    @pytest.mark.parametrize(
+        ("pipe", "words"),
+        [
+            (lambda: stored_states.pipeline(batch=3), "Batcher's batch_size was 2, and is 3"),
+            (lambda: stored_states.pipeline(buffer=9), "Shuffler's buffer_size was 8, and is 9"),
+            (lambda: stored_states.pipeline().shuffle(), "Shuffler has been added"),
+        ],
+    )
+    def test_a_change_of_order_is_refused_by_name(self, pipe, words):
+        with pytest.raises(ValueError, match=words):
+            own(pipe(), workers()).load_state_dict(self.state)
+
+    def test_a_stage_of_the_users_own_is_a_warning(self):
+        with own(Scaling(stored_states.pipeline(), 1), workers()) as loader:
+            with pytest.warns(UserWarning, match="format 1"):
+                loader.load_state_dict(self.state)
+            assert list(loader) == self.epochs[0]
+
+    def test_reading_the_graph_runs_no_code(self, tmp_path):
+        bomb = Bomb(tmp_path / "ran")
+        wrapped = _IterDataPipeSerializationWrapper(IterableWrapper([bomb]))
+        for graph in bomb, wrapped, wrapped.batch(2):
+            format_1.outline_of(pickle.dumps(graph))
+        (_, (_, name, settings)) = format_1.outline_of(pickle.dumps(IterableWrapper([bomb]).batch(2)))
+        assert (name, settings["batch_size"]) == ("Batcher", 2)
+        assert not bomb.path.exists()
 
 
 class Scaling(IterDataPipe):

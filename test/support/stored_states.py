@@ -25,10 +25,10 @@ def write_data():
     write_shards(".", 4, 10)
 
 
-def pipeline():
+def pipeline(buffer=8, batch=2):
     samples = FileLister(".", "*.tar").shuffle().sharding_filter().open_files("rb").load_from_tar().webdataset()
-    pipe = samples.shuffle(buffer_size=8).map(checked_key).zip(dispatched(Rotating(40))).enumerate().header(30)
-    return pipe.map(augment).batch(2).map(list)
+    pipe = samples.shuffle(buffer_size=buffer).map(checked_key).zip(dispatched(Rotating(40))).enumerate().header(30)
+    return pipe.map(augment).batch(batch).map(list)
 
 
 def state_and_later_epochs(service):

@@ -4,10 +4,11 @@ import functools
 import pickle
 import warnings
 import zlib
+from contextlib import suppress
 from typing import Any
 
 from torchdata.dataloader2._length import loader_length
-from torchdata.dataloader2._resume import outline
+from torchdata.dataloader2._resume import format_1, outline
 from torchdata.dataloader2._resume.shortcuts import seeks
 from torchdata.dataloader2._resume.state import RUNNING, Checkpoint
 from torchdata.dataloader2.graph.serialization import Snapshot, unwrap
@@ -73,7 +74,7 @@ class Blueprint:
         has_position = checkpoint.status == RUNNING and not (checkpoint.is_left and not checkpoint.position.items)
         if self._pickled is not None and checkpoint.datapipe is not None:
             saved = self._saved(checkpoint.datapipe)
-            outline.check_format_1(checkpoint.sizes, saved.graph)
+            format_1.check_sizes(checkpoint.sizes, saved.graph)
             if has_position and checkpoint.outline:
                 outline.check_data(checkpoint.outline, saved.outline())
             return saved
@@ -85,13 +86,24 @@ class Blueprint:
         if has_position and checkpoint.outline is not None:
             outline.check_order(checkpoint.outline, self.outline())
         elif has_position:
-            outline.check_format_1(checkpoint.sizes, self.graph)
-            warnings.warn(
-                "This state is of format 1, which does not say what fixed its order. Until this epoch is over, keep "
-                "the list of files, the sharding, the shuffles and the batch size as they were.",
-                stacklevel=3,
-            )
+            self._check_format_1(checkpoint)
         return self
+
+    def _check_format_1(self, checkpoint: Checkpoint) -> None:
+        own = None
+        with suppress(Exception):
+            # Through a pickle too, so that both outlines leave out the same things.
+            own = format_1.outline_of(self._snapshot.portable())
+        if own is not None and (saved := format_1.outline_of(checkpoint.datapipe or b"")) is not None:
+            outline.check_order(saved, own)
+        else:
+            warnings.warn(
+                "This state is of format 1, and what fixed its order cannot be told without running the code of its "
+                "pipes. Until this epoch is over, keep the list of files, the sharding, the shuffles and the batch "
+                "size as they were.",
+                stacklevel=4,
+            )
+        format_1.check_sizes(checkpoint.sizes, self.graph)
 
     def _saved(self, pickled: bytes) -> "Blueprint":
         try:

@@ -80,8 +80,8 @@ class Outliner:
             order = [seeded.index(id(pipe)) for pipe, _ in nodes if id(pipe) in seeded]
             self._parts.append((_DECLARED, "the number of stages after each shuffle", {"the order of seeding": order}))
 
-    def outline(self) -> Outline:
-        return tuple(filter(None, map(_current, self._parts)))
+    def outline(self, lists_files: bool = True) -> Outline:
+        return tuple(filter(None, (_current(part, lists_files) for part in self._parts)))
 
 
 class _Listing:
@@ -89,9 +89,9 @@ class _Listing:
         self.pipe = pipe
 
 
-def _current(part: Any) -> Entry | None:
+def _current(part: Any, lists_files: bool) -> Entry | None:
     if isinstance(part, _Listing):
-        return _listed(part.pipe, part.pipe)
+        return _listed(part.pipe, part.pipe) if lists_files else (_LIST, pipe_name(part.pipe), {})
     return _entry(part, is_source=True) if is_pipe(part) else part
 
 
@@ -182,13 +182,9 @@ def check_size(name: str, then: int | None, now: int | None) -> None:
         warnings.warn(f"{difference}, so the rest of this epoch may miss or repeat items.", stacklevel=1)
 
 
-def check_format_1(sizes: dict[int, tuple[str, int]], datapipe: Any) -> None:
-    """Format 1 has no outline, but the class and size of each source, by its place in the graph."""
-    for place, (pipe, inputs) in enumerate(upstream_of(datapipe) if sizes else ()):
-        name, size = sizes.get(place, ("", None))
-        if name in (type(pipe).__name__, pipe_name(pipe)):
-            entry = _listed(pipe, pipe) if inputs else _entry(pipe, is_source=True)
-            check_size(name, size, entry and entry[2].get("size"))  # type: ignore[arg-type]
+def size_of(pipe: Any, is_listing: bool) -> int | None:
+    entry = _listed(pipe, pipe) if is_listing else _entry(pipe, is_source=True)
+    return None if entry is None else entry[2].get("size")
 
 
 def check_order(saved: Outline, own: Outline) -> None:
