@@ -119,7 +119,9 @@ def test_a_subclass_of_sharding_filter_gets_one_shuffle_for_all_workers():
 
 
 def test_global_state_sees_each_kind_of_draw_and_restores_it():
-    for draw in random.random, numpy.random.normal, numpy.random.normal, lambda: torch.rand(1).item():
+    # Normal values are made in pairs, so each second draw only takes the spare one.
+    normals = [numpy.random.normal, lambda: random.gauss(0, 1)] * 2
+    for draw in random.random, *normals, lambda: torch.rand(1).item():
         before = global_state.capture()
         value = draw()
         assert len(global_state.changed(global_state.capture(), before)) == 1
