@@ -22,6 +22,7 @@ jobs:
           - { python: "3.10", torch: "torch==2.0.1 numpy<2", command: ./run test }
           - { python: "3.12", torch: "torch==2.14.1", command: ./run test }
           - { python: "3.13", torch: "torch==2.16.0", command: ./run test }
+          - { python: "3.14", torch: "torch==2.16.0", command: ./run test }
     env:
       TORCH: ${{ matrix.torch }}
     steps:
