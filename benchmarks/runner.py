@@ -41,8 +41,8 @@ def _measure_here(workload: Workload, job: Job, old: Path | None, reply: Connect
     os.setsid()
     warnings.simplefilter("ignore")
     os.environ["no_proxy"] = "127.0.0.1"
-    # Inherited from the fork server otherwise.
-    multiprocessing.set_start_method(multiprocessing.get_all_start_methods()[0], force=True)
+    # Not Python's default, which from 3.14 on would import torch in each worker of each measurement.
+    multiprocessing.set_start_method("fork" if sys.platform == "linux" else "spawn", force=True)
     try:
         if job.contender == OLD:
             sys.path.insert(0, str(old))
