@@ -46,9 +46,21 @@ def test_a_resume_under_a_new_seed_is_reported(shards, source, shuffle):
     assert all("under a new seed" in text for text in texts)
 
 
-def test_a_resume_with_workers_is_reported(shards):
+def with_worker(shards, method):
+    return StatefulDataLoader(numbers(shards, "chain"), None, num_workers=1, multiprocessing_context=method)
+
+
+def test_a_resume_with_spawned_workers_is_reported(shards):
+    first, second = with_worker(shards, "fork"), with_worker(shards, "spawn")
+    next(iter(first))
+    second.load_state_dict(first.state_dict())
+    with pytest.warns(UserWarning, match="under a new seed"):
+        next(iter(second))
+
+
+def test_a_resume_with_forked_workers_is_reported(shards):
     torch.manual_seed(0)
-    first, second, third = (StatefulDataLoader(numbers(shards, "chain"), None, num_workers=1) for _ in range(3))
+    first, second, third = (with_worker(shards, "fork") for _ in range(3))
     items = iter(first)
     next(items)
     state = first.state_dict()

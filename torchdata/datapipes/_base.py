@@ -1,6 +1,7 @@
 """What our pipes share: how they pickle, and the shape of a stage with one input."""
 
 from collections.abc import Iterable, Iterator
+from multiprocessing.context import get_spawning_popen
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from torchdata.datapipes._other_loaders import warn_of_other_loaders
@@ -40,6 +41,9 @@ class Pipe(IterDataPipe[T_co]):
         return [name for name in super().__dir__() if name not in self._unlisted]
 
     def __getstate__(self) -> Any:
+        if get_spawning_popen() is not None:
+            # A worker that is not forked cannot see which loader has started it.
+            warn_of_other_loaders()
         return _configuration(self, IterDataPipe.getstate_hook)
 
 
