@@ -32,12 +32,16 @@ def barrier():
 
 @pytest.fixture
 def accelerate():
+    if not hasattr(torch.cpu, "device_count"):
+        pytest.skip("Accelerate cannot run several ranks on the CPU with this torch")
     return pytest.importorskip("accelerate")
 
 
 @pytest.fixture
 def transformers(accelerate):
     module = pytest.importorskip("transformers")
+    if not module.is_torch_available():
+        pytest.skip("transformers does not take this torch")
     # Its import is lazy, and the forks would each pay for it.
     assert module.Trainer
     return module
