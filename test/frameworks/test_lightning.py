@@ -16,7 +16,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:pytorch_lightning",
 @functools.cache
 def lightning():
     """Imported here, and not by each process that merely collects the tests."""
-    pl = pytest.importorskip("pytorch_lightning")
+    # Earlier releases, which are all that install beside torch 2.0, miscount their own steps on resuming.
+    pl = pytest.importorskip("pytorch_lightning", minversion="2.5.3")
     for name in "pytorch_lightning", "lightning_fabric":
         logging.getLogger(name).setLevel(logging.ERROR)
 
@@ -232,6 +233,13 @@ def test_an_unknown_release_is_reported(shards, monkeypatch):
     monkeypatch.setattr("torchdata.dataloader2._lightning._progress", lambda loop: loop.renamed)
     with pytest.warns(UserWarning, match="does not know this release"):
         assert_sharded([fit(model).seen], 3)
+
+
+def test_a_release_that_starts_a_resumed_epoch_twice_is_reported(shards, monkeypatch):
+    model = lightning().Model(lambda: make_loader(shards, "chain", True))
+    monkeypatch.delattr("pytorch_lightning.loops.loop._Loop.is_resuming")
+    with pytest.warns(UserWarning, match="from 2.5.3"):
+        fit(model, max_epochs=1)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

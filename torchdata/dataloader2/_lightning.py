@@ -64,15 +64,16 @@ class FitLoop:
             if loop._combined_loader is None or not any(each is loader for each in loop._combined_loader.flattened):
                 return None
             _progress(loop), loop._combined_loader_states_to_load, loop._data_fetcher
-            loop.epoch_loop.restarted_on_train_batch_end  # noqa: B018
         except AttributeError:
+            loop = None
+        # Releases without `is_resuming` miscount the steps of a resumed epoch, or start it twice.
+        if not hasattr(loop, "is_resuming"):
             warnings.warn(
-                "DataLoader2 does not know this release of Lightning, so a resumed run may lose or repeat batches. It "
-                "was tested with Lightning 2.6.",
+                "DataLoader2 does not know this release of Lightning, so a resumed run may lose or repeat batches. Use "
+                "a release from 2.5.3 to 2.6.",
                 stacklevel=1,
             )
-            return None
-        return cls(loop)
+        return None if loop is None else cls(loop)
 
     def has_loaded(self, is_mid_epoch: bool) -> None:
         """Note that the loader has loaded Lightning's checkpoint."""
