@@ -257,7 +257,10 @@ def _parts(owner: Any) -> dict[Any, Any]:
 
 
 def _is_users(value: Any) -> bool:
-    return not is_pipe(value) and _may_change(value)
+    # Settings first: `is_pipe` asks every subclass of an abstract class about each type that is new to it.
+    if type(value) in (type(None), bool, int, float, str, bytes, list, tuple, dict):
+        return False
+    return (isinstance(value, types.FunctionType) or not is_pipe(value)) and _may_change(value)
 
 
 def _may_change(value: Any) -> bool:
