@@ -82,7 +82,7 @@ def test_the_index_changes_nothing(tmp_path, data, stop, budget):
     files = opened(written(tmp_path, data))
     expected = events(files.load_from_tar().process_items(files), plain)
     members = files.load_from_tar()
-    with mock.patch.multiple(local, LISTING_MEMBERS=2, MAX_INDEX_BYTES=budget):
+    with mock.patch.multiple(local, LISTING_MEMBERS=2, _LONG_AFTER_BYTES=4096, MAX_INDEX_BYTES=budget):
         events(members.header(stop), plain)
         assert events(members.process_items(files), plain) == expected
         assert events(members.process_items(files), plain) == expected

@@ -139,8 +139,10 @@ def local_shard(path: str, file: object) -> _TarShard | None:
 
 
 MAX_INDEX_BYTES = 64 << 20
-# A pass that stops early has read at most this many headers in vain.
+# A pass that stops near the start of a shard has read at most this many headers in vain.
 LISTING_MEMBERS = 64
+# Once a pass has come this far into a shard it will probably go on, and longer listings cost less for each member.
+_LONG_AFTER_BYTES, _LONG_LISTING_MEMBERS = 4 << 20, 256
 # File times are coarse: a shard written this recently could be written again and keep its time.
 SETTLE_SECONDS = 2
 # The tuples and dictionary entries around a listing, or around a shard's listings.
@@ -222,8 +224,9 @@ class Index:
             if packed is not None and (stop is None or (packed[0] is not None and packed[0] <= stop)):
                 listing = _unpack(packed)
             else:
+                count = LISTING_MEMBERS if offset - start < _LONG_AFTER_BYTES else _LONG_LISTING_MEMBERS
                 with shard.unchecked() as pread:
-                    listing = read_listing(shard, pread, offset, listing.defaults, LISTING_MEMBERS, stop)
+                    listing = read_listing(shard, pread, offset, listing.defaults, count, stop)
                 if known is not None and packed is None and (stop is None or listing.end is not None):
                     packed, size = _pack(listing)
                     if self._admit(known, size):
