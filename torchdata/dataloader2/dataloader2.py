@@ -66,6 +66,18 @@ class _Phase(enum.Enum):
 
 _RUNNING = _Phase.RUNNING
 
+# `os.getpid()`, which is a system call, and would take a tenth of the time of each small item.
+_own_pid = os.getpid()
+
+
+def _note_fork() -> None:
+    global _own_pid
+    _own_pid = os.getpid()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
 
 class DataLoader2Iterator(Iterator[T_co]):
     """Yields one epoch. Only a loader's newest iterator is valid."""
@@ -82,7 +94,7 @@ class DataLoader2Iterator(Iterator[T_co]):
             loader._catch_up_with(loader._fit_loop)
             if loader._fit_loop.wants_empty_epoch():
                 raise StopIteration
-        if self.iterator_id != loader.valid_iterator_id or loader._phase is not _RUNNING or loader._pid != os.getpid():
+        if self.iterator_id != loader.valid_iterator_id or loader._phase is not _RUNNING or loader._pid != _own_pid:
             loader._before_next(self.iterator_id)
         if self.limit_threshold == 0 and loader._phase is _RUNNING:
             loader._pause()
