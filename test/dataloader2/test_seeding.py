@@ -122,11 +122,29 @@ def test_global_state_sees_each_kind_of_draw_and_restores_it():
     # Normal values are made in pairs, so each second draw only takes the spare one.
     normals = [numpy.random.normal, lambda: random.gauss(0, 1)] * 2
     for draw in random.random, *normals, lambda: torch.rand(1).item():
-        before = global_state.capture()
+        before, drawn = global_state.capture(), global_state.watch()
+        assert drawn() == {}
         value = draw()
-        assert len(global_state.changed(global_state.capture(), before)) == 1
+        assert len(drawn()) == 1
+        assert drawn() == global_state.changed(global_state.capture(), before)
         global_state.restore(before)
         assert draw() == value
+
+
+@pytest.mark.skipif(not hasattr(numpy.random, "set_bit_generator"), reason="numpy is too old")
+@pytest.mark.parametrize("kind", [numpy.random.MT19937, numpy.random.PCG64])
+def test_global_state_follows_another_bit_generator(kind):
+    first = numpy.random.get_bit_generator()
+    global_state.capture()
+    numpy.random.set_bit_generator(kind(0))
+    try:
+        before, drawn = global_state.capture(), global_state.watch()
+        value = numpy.random.rand()
+        assert list(drawn()) == ["numpy"]
+        global_state.restore(before)
+        assert numpy.random.rand() == value
+    finally:
+        numpy.random.set_bit_generator(first)
 
 
 @pytest.mark.parametrize(

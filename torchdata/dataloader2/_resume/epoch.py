@@ -90,7 +90,7 @@ class Epoch:
                 "Resuming gives the same samples, but not the same random numbers in a stage that runs ahead in a "
                 "thread. If that matters, use workers, and put `prefetch` last."
             )
-        drawn = global_state.changed(global_state.capture(), self._tracker.first_globals)
+        drawn = self._tracker.drawn()
         # Where a thread had run ahead, the replay itself has brought the generators that it uses to their place.
         known = {} if track.has_run_ahead else generators or {}
         global_state.restore({name: callers[name] for name in saved.main.first_globals.keys() - drawn} | known)

@@ -40,8 +40,8 @@ class Tracker:
         self.run = Pass(())
         self.track = Track(self.run, Order(), self.carry, None, False)
         self.order = Order()
-        # The global generators as they were when the pass began.
-        self.first_globals: global_state.GlobalState = {}
+        # The global generators that have changed since the pass began.
+        self.drawn: Callable[[], global_state.GlobalState] = dict
         # By the pipe's id.
         self._caches: dict[int, Cache] = {}
         self._later_passes: LaterPasses | None = None
@@ -71,7 +71,7 @@ class Tracker:
         """
         self.order = order = order or Order()
         self.run, (source, steps) = run, run.chain
-        self.first_globals, self._after_first_item = global_state.capture(), None
+        self.drawn, self._after_first_item = global_state.watch(), None
         self._caches = {key: traits.cache for key, traits in run.traits.items() if traits.cache}
         carried = (getattr(pipe, name) for pipe in run.pipes for name in getattr(type(pipe), "_carried", ()))
         self._generators = [(generator, generator.getstate()) for generator in carried]
@@ -147,7 +147,7 @@ class Tracker:
 
     def _marked(self, items: Iterator[Any], note: Callable[[Note], None]) -> Iterator[Any]:
         """Marks at growing distances, a few hundred in an epoch of any length, and after each event."""
-        track, start = self.track, self.first_globals
+        track = self.track
         read, events = track.gauges.read, track.gauges.events
         readings = last = {**read(), **dict.fromkeys(events, 0), **self.order.progress.readings}
         due = first = self.order.progress.items + 1
@@ -161,8 +161,7 @@ class Tracker:
                 if index == 1 and self.carry:
                     self._after_first_item = self.carry.changes()
                 readings = readings if events else read()
-                generators = global_state.changed(global_state.capture(), start)
-                note((index, generators, readings, track.ledgers(readings, last)))
+                note((index, self.drawn(), readings, track.ledgers(readings, last)))
                 due, last = index + 1 + index // _SPACING, readings
             yield item
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import pickle
 import random
 import sys
 from collections.abc import Callable
@@ -47,56 +48,84 @@ def _memory(address: int, size: int) -> Any:
     return (ctypes.c_char * size).from_address(address)
 
 
-class _PythonReader:
-    """Reads the state of `random`, a tuple of 625 new numbers, only if the generator's memory has changed."""
+def _fields_of(value: Any, cls: type) -> Any:
+    """The memory of an object's fields in C. In CPython an id is an address, and they follow the object's header."""
+    start = object.__basicsize__
+    return _memory(id(value) + start, cls.__basicsize__ - start) if sys.implementation.name == "cpython" else None
 
+
+class _Reader:
+    """Reads one generator's state, which takes up to 60 µs, only if its memory has changed since the last time."""
+
+    _last: tuple[Any, Any] = (None, None)
+
+    def fingerprint(self) -> Any:
+        """A value that is quick to have, and that changes whenever the state does."""
+        raise NotImplementedError
+
+    def _read(self) -> Any:
+        raise NotImplementedError
+
+    def state(self, fingerprint: Any) -> Any:
+        last, state = self._last
+        if fingerprint != last:
+            self._last = fingerprint, (state := self._read())
+        return state
+
+
+class _PythonReader(_Reader):
     def __init__(self) -> None:
         self._generator: Any = random.getstate.__self__  # type: ignore[attr-defined]
-        # In CPython an id is an address, and the fields of a type written in C follow the object's header.
-        start, end = object.__basicsize__, random.Random.__mro__[1].__basicsize__
-        is_visible = sys.implementation.name == "cpython" and end - start >= _MT19937_BYTES
-        self._view = _memory(id(self._generator) + start, end - start) if is_visible else None
-        self._last: tuple[Any, Any] = None, None
+        self._fields = _fields_of(self._generator, random.Random.__mro__[1])
 
-    def __call__(self) -> Any:
-        if self._view is None:
-            return random.getstate()
-        memory, (last_memory, state) = (self._view.raw, self._generator.gauss_next), self._last
-        if memory != last_memory:
-            self._last = memory, (state := random.getstate())
+    def fingerprint(self) -> Any:
+        return self._read() if self._fields is None else (self._fields.raw, self._generator.gauss_next)
+
+    def _read(self) -> Any:
+        return random.getstate()
+
+
+class _NumpyReader(_Reader):
+    def __init__(self) -> None:
+        self._generator: Any = numpy.random.rand.__self__  # type: ignore[attr-defined]
+        # These hold the spare normal value, and the bit generator holds the rest.
+        self._fields = _fields_of(self._generator, numpy.random.RandomState)
+        self._watched: tuple[Any, Any] = None, None
+
+    def fingerprint(self) -> Any:
+        bits, (watched, view) = self._generator._bit_generator, self._watched
+        if type(bits) is not numpy.random.MT19937 or self._fields is None:
+            return pickle.dumps(self._read())
+        if bits is not watched:
+            self._watched = bits, (view := _memory(bits.ctypes.state_address, _MT19937_BYTES))
+        return view.raw, self._fields.raw
+
+    def _read(self) -> Any:
+        state = numpy.random.get_state(legacy=False)
+        if "key" in state["state"]:
+            state["state"]["key"] = state["state"]["key"].tolist()
         return state
 
 
-class _NumpyReader:
-    """Reads numpy's state, which takes 50 µs, only if the generator's memory has changed."""
+class _TorchReader(_Reader):
+    def fingerprint(self) -> Any:
+        return torch.default_generator.get_state().numpy().tobytes()
 
-    _last: tuple[bytes | None, Any] = (None, None)
-    # The bit generator, which this keeps alive, and a view of its memory.
-    _watched: tuple[Any, Any] = (None, None)
-
-    def __call__(self) -> Any:
-        generator = numpy.random.get_bit_generator() if hasattr(numpy.random, "get_bit_generator") else None
-        watched, view = self._watched
-        if generator is not watched:
-            is_default = type(generator) is numpy.random.MT19937
-            view = _memory(generator.ctypes.state_address, _MT19937_BYTES) if generator and is_default else None
-            self._watched = generator, view
-        memory, (last_memory, state) = None if view is None else view.raw, self._last
-        # A spare normal value is kept outside that memory.
-        if memory is None or memory != last_memory or state["has_gauss"]:
-            state = numpy.random.get_state(legacy=False)
-            if "key" in state["state"]:
-                state["state"]["key"] = state["state"]["key"].tolist()
-            self._last = memory, state
-        return state
+    def state(self, fingerprint: Any) -> Any:
+        return fingerprint
 
 
-_read_python, _read_numpy = _PythonReader(), _NumpyReader()
+_READERS = {"random": _PythonReader(), "numpy": _NumpyReader(), "torch": _TorchReader()}
 
 
 def capture() -> GlobalState:
-    torch_state = torch.default_generator.get_state().numpy().tobytes()
-    return {"random": _read_python(), "numpy": _read_numpy(), "torch": torch_state}
+    return {name: reader.state(reader.fingerprint()) for name, reader in _READERS.items()}
+
+
+def watch() -> Callable[[], GlobalState]:
+    """A function that gives the state of those generators that have changed since this call."""
+    first = [(name, reader, reader.fingerprint()) for name, reader in _READERS.items()]
+    return lambda: {name: reader.state(now) for name, reader, then in first if (now := reader.fingerprint()) != then}
 
 
 def changed(state: GlobalState, since: GlobalState) -> GlobalState:
@@ -109,6 +138,5 @@ def restore(state: GlobalState) -> None:
         random.setstate(state["random"])
     if "numpy" in state:
         numpy.random.set_state(state["numpy"])
-        _read_numpy._last = None, None
     if "torch" in state:
         torch.set_rng_state(torch.frombuffer(bytearray(state["torch"]), dtype=torch.uint8))
