@@ -194,7 +194,8 @@ class Engine:
         assert epoch is not None
         epoch.has_run_out = True
         error = self._conclude(epoch.ends_together)
-        epoch.peers = self._peers.share_origin(self.next_origin()) if epoch.ends_together else ()
+        is_shared = epoch.ends_together and self._peers.has_memory
+        epoch.peers = self._peers.share_origin(self.next_origin()) if is_shared else ()
         if error is not None:
             raise error
 
@@ -210,6 +211,8 @@ class Engine:
             epoch.peers = ()
             for message in epoch.doubts():
                 self._warn(message)
+        if not self._peers.has_memory and not (epoch and any(epoch.caches_kept)):
+            return error
         # For the main process, the workers and the dispatcher: the caches that are loaded in all of them.
         roles = [[], [], []] if epoch is None else epoch.roles()
         common = [reduce(and_, (epoch.caches_kept[each] for each in role), -1) if epoch else -1 for role in roles]

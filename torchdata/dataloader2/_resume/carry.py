@@ -96,6 +96,8 @@ class Carry:
         return self._roots if root is None else {name: each for name, each in self._roots.items() if each is root}
 
     def changes(self, only: Any = None) -> Changes:
+        if not self._roots:
+            return {}
         now = self._read(self._only(only))
         # Objects made since the start, such as connections. A new process makes its own.
         made = {path for path, value in now.items() if value is None and self._first.get(path, b"") is not None}

@@ -90,9 +90,11 @@ class _Listing:
 
 
 def _current(part: Any, lists_files: bool) -> Entry | None:
+    if type(part) is tuple:
+        return part
     if isinstance(part, _Listing):
         return _listed(part.pipe, part.pipe) if lists_files else (_LIST, pipe_name(part.pipe), {})
-    return _entry(part, is_source=True) if is_pipe(part) else part
+    return _entry(part, is_source=True)
 
 
 def _number(value: Any) -> Any:

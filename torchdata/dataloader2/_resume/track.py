@@ -3,7 +3,6 @@
 import itertools
 import time
 import warnings
-from collections import Counter as Tally
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial, reduce
@@ -335,7 +334,7 @@ def _through(layers: list[Layer], items: Iterator[Any]) -> Iterator[Any]:
 
 def _names(run: Pass) -> dict[int, str]:
     """A name for each pipe, by id, that stays the same when maps are added or removed."""
-    seen: Tally[str] = Tally()
+    seen: dict[str, int] = {}
     names, others = {}, 0
     for pipe in run.pipes:
         step, name = Step(pipe, run.traits[id(pipe)]), pipe_name(pipe)
@@ -344,7 +343,7 @@ def _names(run: Pass) -> dict[int, str]:
             name = f"{name} after stage {others}, number"
         elif not (step.traits.is_one_for_one or step.traits.lists or step.traits.opens):
             others += 1
-        seen[name] += 1
+        seen[name] = seen.get(name, 0) + 1
         names[id(pipe)] = f"{name} {seen[name]}"
     return names
 
