@@ -3,6 +3,7 @@
 import collections
 import pickle
 import re
+import tracemalloc
 import warnings
 import zlib
 from functools import partial
@@ -187,6 +188,27 @@ def test_any_damaged_byte_of_the_position_is_a_value_error():
         for damaged in packed[:at], packed[:at] + bytes([packed[at] ^ 255]) + packed[at + 1 :]:
             with pytest.raises(ValueError, match="damaged"):
                 own(numbers(5)).load_state_dict({**state, "rank_0": {"position": damaged}})
+
+
+@pytest.mark.parametrize(
+    "greedy",
+    [
+        pickle.NONE + pickle.LONG_BINPUT + (2**24).to_bytes(4, "little"),
+        pickle.NONE + pickle.PUT + b"%d\n" % 2**24,
+        pickle.BYTEARRAY8 + (2**27).to_bytes(8, "little"),
+    ],
+)
+def test_a_few_damaged_bytes_take_little_memory(greedy):
+    state, _ = saved_after(2, own(numbers(5)))
+    loader, greedy = own(numbers(5)), pickle.PROTO + b"\5" + greedy + pickle.STOP
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="damaged"):
+            loader.load_state_dict({**state, "rank_0": {"position": zlib.compress(greedy)}})
+        assert format_1.outline_of(greedy) is None
+        assert tracemalloc.get_traced_memory()[1] < 2**22
+    finally:
+        tracemalloc.stop()
 
 
 def test_what_earlier_epochs_changed_follows_its_stage():

@@ -9,6 +9,7 @@ from typing import Any
 from torch.utils.data import IterDataPipe
 
 from torchdata.dataloader2._resume import outline
+from torchdata.dataloader2._resume.values import checked_opcodes
 from torchdata.datapipes._torch_traits import pipe_name
 from torchdata.datapipes.utils.topology import upstream_of
 
@@ -31,6 +32,7 @@ def outline_of(pickled: bytes) -> outline.Outline | None:
     """
     unpickler = _InertUnpickler(pickled)
     try:
+        checked_opcodes(pickled)
         datapipe = unpickler.load()
         if not unpickler.pipes or len(upstream_of(datapipe)) != unpickler.pipes:
             return None

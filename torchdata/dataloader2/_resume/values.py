@@ -3,7 +3,6 @@
 import ast
 import collections
 import enum
-import functools
 import io
 import itertools
 import pathlib
@@ -159,15 +158,25 @@ _HARMLESS: dict[tuple[str, str], Any] = {
 }
 
 
+def checked_opcodes(stored: bytes) -> set[str]:
+    """The opcodes in a pickle. Raises for a length or an index past its size, for which pickle would make room."""
+    names = set()
+    for code, argument, _ in pickletools.genops(stored):
+        names.add(code.name)
+        if code.name.endswith("PUT") and argument > len(stored):  # type: ignore[operator]
+            raise pickle.UnpicklingError(f"it has {len(stored)} bytes, and refers to its object number {argument}")
+    return names
+
+
 def load_data(stored: bytes) -> Any:
     """Unpickle, with nothing at hand but types that hold data."""
-    sets_state = functools.cache(lambda: any(code.name == "BUILD" for code, _, _ in pickletools.genops(stored)))
+    sets_state = "BUILD" in checked_opcodes(stored)
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
             found = _HARMLESS.get((module.partition(".")[0], name))
             # The opcode that sets an object's state could as well set the attributes of a class.
-            if found is None or (found is not SeedGenerator and sets_state()):
+            if found is None or (found is not SeedGenerator and sets_state):
                 raise pickle.UnpicklingError(f"it names {module}.{name}, where only data belongs")
             return found
 
