@@ -208,10 +208,10 @@ class Track:
             entered = Counter()
             outputs = layer(entered.counted(items))
             for left in itertools.count():
-                before = global_state.capture() if entered() == left and not drew[0] else None
+                drawn = global_state.watch() if entered() == left and not drew[0] else None
                 if (item := next(outputs, name)) is name:
                     return
-                if before is not None and global_state.changed(global_state.capture(), before):
+                if drawn is not None and drawn():
                     drew[0] = True
                 yield item
 
@@ -240,11 +240,10 @@ class Track:
         if mark is not None and self._is_skipping:
             has_left_out = any(traits.functions for _, traits in self.run.chain.steps[self.shortcut.start :])
             is_checked = has_left_out and not self._order.fast_forward
-            before, done = global_state.capture(), mark.items
+            drawn, done = global_state.watch(), mark.items
             found = self.skip(done, tick, progress.items)
-            drawn = global_state.changed(global_state.capture(), before)
             if is_checked and any(
-                found < done or state != (mark.generators or {}).get(n) for n, state in drawn.items()
+                found < done or state != (mark.generators or {}).get(n) for n, state in drawn().items()
             ):
                 raise ShortcutFailed
             if found < done:
