@@ -28,7 +28,7 @@ def check_sizes(sizes: dict[int, tuple[str, int]], datapipe: Any) -> None:
 def outline_of(pickled: bytes) -> outline.Outline | None:
     """The outline of a pickled graph, without running its code or listing its files.
 
-    None if a stage is neither torch's nor ours, since only its code can tell what it does.
+    None if a pipe that reads one of torch's or ours is itself neither, since only its code can tell what it does.
     """
     unpickler = _InertUnpickler(pickled)
     try:
