@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
+from torchdata.datapipes._clean_up import CleanUp
 from torchdata.datapipes._io.download import Download, RemoteFile, Reply
 from torchdata.datapipes._io.per_process import PerProcess, abandon
 from torchdata.datapipes._io.sources import read_ahead_bytes
@@ -159,7 +160,7 @@ class _Scheduler:
     """Shares out this process's budget and threads. Its lock guards the blocks of all sources."""
 
     def __init__(self) -> None:
-        # Reentrant, because the garbage collector may close a stream in the middle of anything. For that reason too,
+        # Reentrant, because a signal handler may close a stream in the middle of anything. For that reason too,
         # lists of sources, blocks and ranges are replaced and never changed.
         self.changed = threading.Condition(threading.RLock())
         self.idle: weakref.WeakSet[RangedSource] = weakref.WeakSet()
@@ -203,6 +204,7 @@ class RangedSource(RemoteSource):
         self._file: RemoteFile | None = file
         self._budget = read_ahead_bytes()
         self._block_bytes = block_bytes() if threads else None
+        self._clean_up = CleanUp()
         self._begin()
         if first is not None:
             stop = first.stop or self.size
@@ -246,11 +248,11 @@ class RangedSource(RemoteSource):
 
     def close(self) -> None:
         super().close()
-        self._follow_fork()
         self._file = None
-        self._cancel()
+        self._clean_up(self._cancel)
 
     def _cancel(self) -> None:
+        self._follow_fork()
         with self._scheduler.changed:
             blocks, self._blocks, self._wanted = self._blocks, [], []
             for block in blocks:

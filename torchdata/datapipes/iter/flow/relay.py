@@ -3,9 +3,11 @@
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, ClassVar
 
 from torchdata.datapipes._base import Stage, T_co
+from torchdata.datapipes._clean_up import CleanUp
 from torchdata.datapipes._traits import traits_of
 from torchdata.datapipes.iter.flow.read_ahead import ReadAhead
 from torchdata.datapipes.utils.devices import device_follower
@@ -29,7 +31,7 @@ class Relay(Stage[T_co]):
         follow = device_follower(initialise=_uses_accelerator(self))
         self._reader = reader = ReadAhead(items, capacity, type(self).__name__, follow)
         # Also runs when the interpreter exits, which aborts if a thread is inside torch at that moment.
-        close = weakref.finalize(self, reader.close, _PATIENCE_SECONDS)
+        close = weakref.finalize(self, CleanUp(), partial(reader.close, _PATIENCE_SECONDS))
         del items
         try:
             yield reader

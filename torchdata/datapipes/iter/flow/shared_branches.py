@@ -5,9 +5,10 @@ torch does not lock it against threads, and lets an iterator of an earlier pass 
 
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
+from torchdata.datapipes._clean_up import CleanUp
 from torchdata.datapipes._torch import ChildDataPipe
 
 
@@ -24,6 +25,9 @@ class _Guard:
         self._container = weakref.ref(container)
         self._lock = threading.RLock()
         self._passes = 0
+        self._clean_up = CleanUp()
+        # torch's generators, held here so that the garbage collector does not close them without the lock.
+        self._open: set[Generator[Any, None, None]] = set()
 
     def reset(self) -> None:
         container: Any = self._container()
@@ -35,6 +39,7 @@ class _Guard:
         container: Any = self._container()
         items = type(container).get_next_element_by_instance(container, instance_id)
         own_pass = self._passes
+        self._open.add(items)
         try:
             while True:
                 with self._lock:
@@ -46,10 +51,14 @@ class _Guard:
                         return
                 yield item
         finally:
-            with self._lock:
-                stopped = container._child_stop
-                if own_pass != self._passes:
-                    # Closing marks the branch as finished, which must not end the pass that has begun since.
-                    container._child_stop = [False] * len(stopped)
-                items.close()
-                container._child_stop = stopped
+            self._clean_up(lambda: self._close(container, items, own_pass))
+
+    def _close(self, container: Any, items: Generator[Any, None, None], own_pass: int) -> None:
+        with self._lock:
+            self._open.discard(items)
+            stopped = container._child_stop
+            if own_pass != self._passes:
+                # Closing marks the branch as finished, which must not end the pass that has begun since.
+                container._child_stop = [False] * len(stopped)
+            items.close()
+            container._child_stop = stopped

@@ -1,23 +1,26 @@
 """An event loop for one pass of a pipe. This module is imported on first use, because asyncio is slow to load."""
 
 import asyncio
-import sys
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from torchdata.datapipes._clean_up import CleanUp
+
+# Otherwise the garbage collector would finalize a dropped pass's loop before its tasks are cancelled.
+_open_loops: set[asyncio.AbstractEventLoop] = set()
+
 
 class PrivateLoop:
     """Runs coroutines for synchronous code, and leaves the thread's own event loop, if any, alone."""
-
-    # Kept here because modules' globals may be gone when a pass is dropped as Python exits.
-    _exiting = staticmethod(sys.is_finalizing)
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         # For `asyncio.to_thread`. Closing a loop does not wait for the threads of the executor that it makes itself.
         self._executor = ThreadPoolExecutor()
         self._loop.set_default_executor(self._executor)
+        self._clean_up = CleanUp()
+        _open_loops.add(self._loop)
 
     def map(self, fn: Callable[[Any], Awaitable[Any]], items: list[Any], concurrency: int) -> list[Any]:
         """The results of `fn` on `items`, in order, with at most `concurrency` calls under way."""
@@ -25,8 +28,10 @@ class PrivateLoop:
 
     def close(self) -> None:
         """Cancel whatever still runs, and release the loop and its threads."""
-        if self._exiting():
-            return
+        self._clean_up(self._close)
+
+    def _close(self) -> None:
+        _open_loops.discard(self._loop)
         try:
             self._run(_wind_down())
         finally:

@@ -1,14 +1,15 @@
 """Maps items on a pool of threads."""
 
-import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
+from functools import partial
 from typing import Any
 
 from torch.utils.data import IterDataPipe, functional_datapipe
 
 from torchdata.datapipes._base import T_co
+from torchdata.datapipes._clean_up import CleanUp
 from torchdata.datapipes._traits import Traits, same_count
 from torchdata.datapipes.iter.items.columns import check_function, mapping, output_column
 from torchdata.datapipes.utils.arguments import as_bound, at_least
@@ -84,8 +85,7 @@ class ThreadPoolMapper(SameLength[T_co]):
     def process_items(self, items: Iterable[Any]) -> Iterator[T_co]:
         pool = self._pool()
         pending: deque[futures.Future[T_co]] = deque()
-        # A pass may be dropped as Python exits, when the threads have ended and modules' globals may be gone.
-        exiting = sys.is_finalizing
+        clean_up, shut_down = CleanUp(), partial(pool.shutdown, cancel_futures=True)
         try:
             for future in self._submitted(pool, items):
                 pending.append(future)
@@ -94,5 +94,4 @@ class ThreadPoolMapper(SameLength[T_co]):
             while pending:
                 yield pending.popleft().result()
         finally:
-            if not exiting():
-                pool.shutdown(cancel_futures=True)
+            clean_up(shut_down)
