@@ -77,26 +77,47 @@ def pieces(start, stop):
     return [(at, min(at + MEBIBYTE, stop)) for at in range(start, stop, MEBIBYTE)]
 
 
-def test_a_cold_shard_is_cached_ahead_of_its_reader_and_within_the_budget(shard):
-    with open(shard, "rb") as file:
+def test_the_probe_tells_cold_from_cached(shard):
+    resource = pytest.importorskip("resource")
+    with open(shard, "rb", buffering=0) as file:
         os.fsync(number := file.fileno())
-        os.posix_fadvise(number, 0, 0, os.POSIX_FADV_DONTNEED)
-        if read_ahead._is_cached(number, 50 * MEBIBYTE) is not False:
+
+        def answers(*, read):
+            os.posix_fadvise(number, 0, 0, os.POSIX_FADV_DONTNEED)
+            os.pread(number, 32 * MEBIBYTE * read, 0)
+            return {read_ahead._is_cached(number, at) for at in range(70_000, 32 * MEBIBYTE, MEBIBYTE)}
+
+        blocks = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        if None in answers(read=True) or resource.getrusage(resource.RUSAGE_SELF).ru_inblock - blocks < 32_768:
             pytest.skip("this file system keeps its files in memory, or does not tell")
-        with no_leaks():
-            members = iter(opened([shard]).load_from_tar())
-            next(members)
-            # The middle of members, which no header's read brings in.
-            assert all(read_ahead._is_cached(number, at + 70_000) for at in range(0, 8 * MEBIBYTE, 1 << 17))
-            del members
-        assert not read_ahead._is_cached(number, 46 * MEBIBYTE)
+        # The kernel may evict a page, or have it read, at any moment. So one try proves nothing.
+        wait_until(lambda: answers(read=True) == {True})
+        wait_until(lambda: False in answers(read=False))
 
 
-def test_a_cached_shard_starts_no_request(shard):
-    with open(shard, "rb") as file:
-        file.read()
-        if not read_ahead._is_cached(file.fileno(), 0):
-            pytest.skip("this file system does not tell what is cached")
+def test_a_long_request_sends_its_bytes_to_the_null_device(tmp_path, monkeypatch):
+    (path := tmp_path / "data").write_bytes(data := noise(3 * MEBIBYTE))
+    monkeypatch.setattr(os, "devnull", null := tmp_path / "null")
+    with open(path, "rb") as file:
+        read_ahead._Request(mock.Mock(number=file.fileno()), 100, 2 * MEBIBYTE).complete(memoryview(b""))
+    assert null.read_bytes() == data[100 : 100 + 2 * MEBIBYTE]
+
+
+def test_a_shard_on_a_cold_disk_is_cached_ahead_of_its_reader_and_within_the_budget(shard, device, monkeypatch):
+    sent = []
+    monkeypatch.setattr(read_ahead, "_is_cached", lambda *_: False)
+    monkeypatch.setattr(os, "sendfile", lambda _out, _in, offset, size: sent.append((offset, offset + size)) or size)
+    expected = [(at, at + 4 * MEBIBYTE) for at in range(0, 32 * MEBIBYTE, 4 * MEBIBYTE)]
+    with no_leaks():
+        members = iter(opened([shard]).load_from_tar())
+        next(members)
+        assert set(expected[:2]) <= set(sent)
+        assert (device.settled(), sorted(sent)) == ([], expected)
+        del members
+
+
+def test_a_cached_shard_starts_no_request(shard, monkeypatch):
+    monkeypatch.setattr(read_ahead, "_is_cached", lambda *_: True)
     with mock.patch.object(read_ahead, "_Request", side_effect=AssertionError):
         assert len(list(opened([shard] * 2).load_from_tar())) == 2 * COUNT
 

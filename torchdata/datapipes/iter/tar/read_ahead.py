@@ -37,7 +37,10 @@ class Descriptor(Protocol):
 
 
 def _is_cached(number: int, offset: int) -> bool | None:
-    """Whether the byte at `offset` can be read without waiting, or None if the file system does not tell."""
+    """Whether the byte at `offset` can be read without waiting, or None if the file system does not tell.
+
+    Asking starts a read, which now and then ends in time. A wrong "yes" only delays read-ahead until the next probe.
+    """
     try:
         os.preadv(number, [bytearray(1)], offset, os.RWF_NOWAIT)
     except BlockingIOError:
