@@ -272,13 +272,16 @@ _plain_record = re.compile(
 _only_times = re.compile(
     b"(?:%s)+" % b"|".join(rb"%d [acm]time=[0-9.]{%d}\n" % (length, length - 10) for length in range(31, 10, -1))
 ).fullmatch
+# For each length of one such record: the PAX header with the record's keyword, the record's end, and the next header.
+_parts_with_time = {n: struct.Struct(f"521s{n - 10}x2s{511 - n}x512s").unpack_from for n in range(11, 32)}
+_checksum_field = re.compile(rb"[0-7]{6}\0 |[0-7]{7}\0").fullmatch
 
 
 class _ExpectedAdler(dict[bytes, int]):
     """For a checksum field, the low half of a sound header's Adler-32, which is one plus the sum of its bytes."""
 
     def __missing__(self, field: bytes) -> int:
-        if not re.fullmatch(rb"[0-7]{6}\0 |[0-7]{7}\0", field):
+        if not _checksum_field(field):
             return -1
         # The checksum counts its own field as eight spaces.
         total = 1 + int(field.rstrip(b"\0 "), 8) - 8 * ord(" ") + sum(field)
@@ -331,8 +334,8 @@ def scan(
     read_size = (8 if count > 1 else 3) * BLOCKSIZE
     # The last PAX or long-name header, the size of what follows it, and how far on the member's own header is.
     extended, extra, step = None, 0, 2 * BLOCKSIZE
-    # Writers tend to give each member one PAX header and one record with a time. Such a pair begins with `usual`.
-    usual, usual_end = b"", 0
+    # Writers tend to give each member one PAX header and one record with a time. The last such pair began so.
+    usual, parts_of_usual = b"", None
     room, encoding = len(blocks) - 3 * BLOCKSIZE, ENCODING
     try:
         for _ in range(count):
@@ -340,12 +343,11 @@ def scan(
             if at > room and pread:
                 blocks, blocks_offset, at = pread(read_size, offset), offset, 0
                 room = len(blocks) - 3 * BLOCKSIZE
-            if blocks[at + 156] == _REGULAR:
-                pass
-            elif usual and blocks.startswith(usual, at) and blocks.startswith(b"\n\0", at + usual_end):
+            if parts_of_usual:
+                lead, tail, header = parts_of_usual(blocks, at)
+            if parts_of_usual and lead == usual and tail == b"\n\0":
                 at += 1024
-            else:
-                header = blocks[at : at + 512]
+            elif (header := blocks[at : at + 512])[156] != _REGULAR:
                 if header != extended:
                     _, digits, stop, checksum, kind, _ = _fields(header)
                     extended, extra = header, int(digits, 8)
@@ -362,9 +364,9 @@ def scan(
                 elif not _only_times(blocks, at + 512, at + 512 + extra) or blocks[at + 512 + extra]:
                     name = _path_in(blocks[at + 512 : at + step], extra)
                 elif blocks.startswith(b"%d " % extra, at + 512):
-                    usual, usual_end = blocks[at : at + 512 + len(b"22 mtime=")], 511 + extra
+                    usual, parts_of_usual = blocks[at : at + 512 + len(b"22 mtime=")], _parts_with_time[extra]
                 at += step
-            header = blocks[at : at + 512]
+                header = blocks[at : at + 512]
             field, digits, stop, checksum, kind, has_prefix = _fields(header)
             start, size = blocks_offset + at + 512, int(digits, 8)
             # A size ends with a NUL or a space.
