@@ -11,10 +11,12 @@ from torchdata.dataloader2._workers.channel import Channel, Closed
 from torchdata.dataloader2._workers.codec import Encoder, Entry
 from torchdata.dataloader2._workers.protocol import Credit, Items
 
-# A message is due once it holds this much, or has been gathering for this long.
+# A message is due once it holds this much.
 MAX_ITEMS = 128
 _MAX_BYTES = 16 * 1024
-_MAX_SECONDS = 0.001
+# Or once it has been gathering for a time, which doubles with each message of an epoch. The consumer waits for the
+# first, and each later one costs the two processes about 0.2 ms.
+_FIRST_SECONDS, _MAX_SECONDS = 0.001, 0.004
 # If the next item is slow to come, a thread sends what has gathered after this long.
 _LINGER_SECONDS = 0.005
 
@@ -32,7 +34,7 @@ class Outbox:
         self._encoder = Encoder(self._memory)
         self._max_items = 1 if on_demand else MAX_ITEMS
         self._epoch = -1
-        self._due = 0.0
+        self._due, self._gather_seconds = 0.0, _FIRST_SECONDS
         self._lock = threading.Lock()
         self._is_watched = False
         self._watch = threading.Semaphore(0)
@@ -41,7 +43,7 @@ class Outbox:
     def open(self, epoch: int) -> None:
         """Begin an epoch without credit, and drop what is left of the last."""
         with self._lock:
-            self._epoch, self.credit = epoch, 0
+            self._epoch, self.credit, self._gather_seconds = epoch, 0, _FIRST_SECONDS
             self._notes.clear()
         self.drop()
 
@@ -63,7 +65,7 @@ class Outbox:
 
     def restart_clock(self) -> None:
         """After a wait, which does not make the next item a slow one."""
-        self._due = time.monotonic() + _MAX_SECONDS
+        self._due = time.monotonic() + self._gather_seconds
 
     def put(self, item: Any) -> bool:
         """Add an item. True if it is time to `flush`."""
@@ -90,6 +92,7 @@ class Outbox:
                 messages.append(last)
             if messages:
                 self.channel.send(*messages)
+                self._gather_seconds = min(2 * self._gather_seconds, _MAX_SECONDS)
                 self.restart_clock()
             return not self.entries
 
