@@ -125,6 +125,13 @@ def test_is_a_working_stream_wrapper(members_of, handle):
             closed.read()
 
 
+def test_its_name_can_be_set_and_is_kept_in_a_pickle(members_of):
+    first, second = members_of(b"", b"")
+    second.name = "other.png"
+    names = [pickle.loads(pickle.dumps(member)).name for member in (first, second)]
+    assert (names[0].endswith("s.tar/0.bin"), names[1]) == (True, "other.png")
+
+
 def test_pickles_name_no_inner_module(members_of):
     operations = pickletools.genops(pickle.dumps(members_of(LINES), protocol=3))
     modules = {argument.split()[0] for opcode, argument, _ in operations if opcode.name == "GLOBAL"}

@@ -177,10 +177,10 @@ class TarArchiveLoader(Stage[tuple[str, StreamWrapper]]):
                 for batch in batches:
                     if any(batch.extensions):
                         previous = shard.folder
-                    if plain:
-                        yield from ((member.name, member) for member in batch.members)
-                    else:
-                        yield from ((member_path(member.name, shard), member) for member in batch.members)
+                    paths = [f"{shard.folder}{s}{e}" for s, e in zip(batch.stems, batch.extensions, strict=True)]
+                    if not plain:
+                        paths = [member_path(path, shard) for path in paths]
+                    yield from zip(paths, batch.members, strict=True)
 
         for shard, batches in self._shards(items):
             yield members(shard, batches)

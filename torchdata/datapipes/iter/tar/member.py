@@ -108,7 +108,8 @@ class _TarMember(StreamWrapper):
     Most members are read whole or not at all, so the file object behind the wrapper is made only when it is needed.
     """
 
-    __slots__ = ("_span", "_unread", "name")
+    # Shuffle buffers hold many members, and each further object that one owns costs a cache miss when it leaves.
+    __slots__ = ("_extension", "_folder", "_offset", "_size", "_source", "_stem", "_unread")
 
     # The defaults spare each member the cost of `StreamWrapper.__init__`.
     child_counter = 0
@@ -117,29 +118,40 @@ class _TarMember(StreamWrapper):
     closed = False
     _file: io.BufferedReader | None = None
 
-    def __init__(self, name: str, span: Span) -> None:
-        self.name = name
-        self._span = span
-        # The span, for as long as nothing has touched the member.
-        self._unread: Span | None = span
+    def __init__(self, folder: str, span: Span, stem: str = "", extension: str = "") -> None:
+        """The member's name is its three parts joined, however it is split among them."""
+        self._folder, self._stem, self._extension = folder, stem, extension
+        self._source, self._size, self._offset = span
+        # True for as long as nothing has touched the member.
+        self._unread = True
+
+    @property
+    def name(self) -> str:
+        return f"{self._folder}{self._stem}{self._extension}"
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self._folder, self._stem, self._extension = name, "", ""
+
+    @property
+    def _span(self) -> Span:
+        return self._source, self._size, self._offset
 
     # Reference counts release all that a member holds. A finalizer cannot be disinherited, and this one runs in C.
     __del__ = tuple  # type: ignore[assignment]
 
     def read(self, size: int | None = -1) -> bytes:
-        if size == -1 and (span := self._unread):
-            source, length, offset = span
-            data = source.read_exactly(length, offset)
-            self._unread = None
+        if size == -1 and self._unread:
+            data = self._source.read_exactly(self._size, self._offset)
+            self._unread = False
             return data
         return self.file_obj.read(size)
 
     @property
     def file_obj(self) -> io.BufferedReader:  # type: ignore[override]
         if self._file is None:
-            size = self._span[1]
-            window = _Window(self.name, self._span, 0 if self._unread else size)
-            self._file, self._unread = io.BufferedReader(window, min(size + 1, _MAX_BUFFER_BYTES)), None
+            window = _Window(self.name, self._span, 0 if self._unread else self._size)
+            self._file, self._unread = io.BufferedReader(window, min(self._size + 1, _MAX_BUFFER_BYTES)), False
             if self.closed:
                 self._file.close()
         return self._file
@@ -151,7 +163,8 @@ class _TarMember(StreamWrapper):
         return getattr(self.file_obj, name)
 
     def close(self) -> None:  # type: ignore[override]
-        self.closed, self._span, self._unread = True, _NOTHING, None
+        self.closed, self._unread = True, False
+        self._source, self._size, self._offset = _NOTHING
         if self._file is not None:
             self._file.close()
 
@@ -166,7 +179,7 @@ class _TarMember(StreamWrapper):
         return iter(self.file_obj.readline, b"")
 
     def __repr__(self) -> str:
-        return f"StreamWrapper<{shown_key(self.name)},{'closed' if self.closed else f'{self._span[1]} bytes'}>"
+        return f"StreamWrapper<{shown_key(self.name)},{'closed' if self.closed else f'{self._size} bytes'}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._unread:

@@ -83,9 +83,7 @@ def _batch(folder: str, listing: Listing, sources: Iterable[Source], offsets: It
     if listing.sparse:
         (source, _, offset), (size, extents) = next(spans), listing.sparse
         spans = [(_TarSparseFile(source, offset, extents), size, 0)]
-    members = [
-        _TarMember(f"{folder}{s}{e}", span) for s, e, span in zip(listing.stems, listing.extensions, spans, strict=True)
-    ]
+    members = list(map(_TarMember, repeat(folder), spans, listing.stems, listing.extensions))
     return Batch(listing.stems, listing.extensions, members)
 
 
