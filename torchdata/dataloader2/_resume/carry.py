@@ -258,16 +258,21 @@ def _parts(owner: Any) -> dict[Any, Any]:
     return parts
 
 
+def _is_setting(value: Any) -> bool:
+    """Ask this before `is_pipe`, which asks every subclass of an abstract class about each type that is new to it."""
+    plain = (type(None), bool, int, float, str, bytes, list, tuple, dict)
+    return type(value) in plain or isinstance(value, (type, types.ModuleType, enum.Enum))
+
+
 def _is_users(value: Any) -> bool:
-    # Settings first: `is_pipe` asks every subclass of an abstract class about each type that is new to it.
-    if type(value) in (type(None), bool, int, float, str, bytes, list, tuple, dict):
+    if _is_setting(value):
         return False
     return (isinstance(value, types.FunctionType) or not is_pipe(value)) and _may_change(value)
 
 
 def _may_change(value: Any) -> bool:
     """Whether this is a user's pipe, object or closure, or holds one. Containers that cannot be called are data."""
-    if isinstance(value, (type, types.ModuleType, enum.Enum)):
+    if _is_setting(value):
         return False
     if isinstance(value, (list, tuple, dict)):
         return callable(value)

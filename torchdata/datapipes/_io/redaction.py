@@ -48,7 +48,7 @@ def without_key_secrets(text: str, key: Any) -> str:
 
 
 def _with_both_slashes(path: str) -> str:
-    return re.sub(r"^(\w[\w+.:-]+):/(?!/)", r"\1://", path)
+    return re.sub(r"^(\w[\w+.:-]+):/(?!/)", r"\1://", path) if ":/" in path else path
 
 
 class Redaction:

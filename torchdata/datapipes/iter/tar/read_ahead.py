@@ -98,8 +98,8 @@ class _Pool:
     def __init__(self) -> None:
         self.pid = os.getpid()
         self.requests: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
-        # All threads read into this, and nothing looks at it.
-        self.scratch = memoryview(bytearray(_READ_BYTES))
+        # All threads read into this, and nothing looks at it. A mapping takes no memory until it is written to.
+        self.scratch = memoryview(mmap.mmap(-1, _READ_BYTES, flags=mmap.MAP_PRIVATE))
         # For each file that is being read ahead, how many bytes its requests are in front of its reader.
         self.leads: dict[int, int] = {}
         # A thread holds one of these for as long as it runs. Taking and returning one needs no lock.
