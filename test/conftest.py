@@ -13,8 +13,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_collection_finish():
-    # Leak checks collect garbage often; without this, each collection goes over all of torch.
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    # What an earlier test has left must not be finalized in the middle of this one.
+    gc.collect()
+    # Otherwise each collection goes over torch, and every other library that has been imported.
     gc.freeze()
 
 
