@@ -233,10 +233,10 @@ class TestFormat1OnAnOwnPipeline:
         monkeypatch.chdir(tmp_path)
         stored_states.write_data()
 
-    @pytest.mark.filterwarnings("error:This state is of format 1")
-    def test_a_map_may_be_added(self):
+    def test_a_map_may_be_added_and_the_sources_that_cannot_be_compared_are_named(self):
         with own(stored_states.pipeline().map(lambda batch: batch[::-1]), workers()) as loader:
-            loader.load_state_dict(self.state)
+            with pytest.warns(UserWarning, match="does not record the items of FileLister or Rotating\\."):
+                loader.load_state_dict(self.state)
             assert [list(loader), list(loader)] == [[batch[::-1] for batch in epoch] for epoch in self.epochs]
 
     @pytest.mark.parametrize(
@@ -256,6 +256,10 @@ class TestFormat1OnAnOwnPipeline:
             with pytest.warns(UserWarning, match="format 1"):
                 loader.load_state_dict(self.state)
             assert list(loader) == self.epochs[0]
+
+    def test_a_list_is_in_the_state_and_so_is_compared(self):
+        pipe = IterableWrapper(["a.tar", "b.tar"]).shuffle()
+        assert format_1.unrecorded_sources(format_1.outline_of(pickle.dumps(pipe)), pipe) == []
 
     def test_reading_the_graph_runs_no_code(self, tmp_path):
         bomb = Bomb(tmp_path / "ran")

@@ -96,6 +96,13 @@ class Blueprint:
             own = format_1.outline_of(self._snapshot.portable())
         if own is not None and (saved := format_1.outline_of(checkpoint.datapipe or b"")) is not None:
             outline.check_order(saved, own)
+            if sources := format_1.unrecorded_sources(saved, self.graph):
+                warnings.warn(
+                    f"This state is of format 1, which does not record the items of {' or '.join(sources)}. If they "
+                    "have changed since it was saved, the rest of this epoch misses or repeats some: pass "
+                    "`restart_epoch=True`.",
+                    stacklevel=4,
+                )
         else:
             warnings.warn(
                 "This state is of format 1, and what fixed its order cannot be told without running the code of its "

@@ -11,6 +11,7 @@ from torch.utils.data import IterDataPipe
 from torchdata.dataloader2._resume import outline
 from torchdata.dataloader2._resume.values import checked_opcodes
 from torchdata.datapipes._torch_traits import pipe_name
+from torchdata.datapipes._traits import is_stock
 from torchdata.datapipes.utils.topology import upstream_of
 
 # The pipes of these modules only set their attributes when they are unpickled.
@@ -23,6 +24,12 @@ def check_sizes(sizes: dict[int, tuple[str, int]], datapipe: Any) -> None:
         name, size = sizes.get(place, ("", None))
         if name in (type(pipe).__name__, pipe_name(pipe)):
             outline.check_size(name, size, outline.size_of(pipe, is_listing=bool(inputs)))
+
+
+def unrecorded_sources(saved: outline.Outline, datapipe: Any) -> list[str]:
+    """The names of the sources of `datapipe` whose items the outline of a pickled graph does not show."""
+    own = [pipe_name(pipe) for pipe, inputs in upstream_of(datapipe) if not inputs and not is_stock(pipe)]
+    return list(dict.fromkeys(outline.unread_lists(saved) + own))
 
 
 def outline_of(pickled: bytes) -> outline.Outline | None:

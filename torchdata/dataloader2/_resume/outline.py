@@ -164,6 +164,11 @@ def _checksum(names: Iterable[str]) -> int:
     return zlib.crc32("\n".join(names).encode(errors="backslashreplace"))
 
 
+def unread_lists(outline: Outline) -> list[str]:
+    """The names of the pipes whose list of files or rows is not known."""
+    return [name for kind, name, settings in outline if kind == _LIST and "names" not in settings]
+
+
 def check_data(saved: Outline, own: Outline) -> None:
     """For a graph that came with the state: only its data can have changed."""
     for (_, name, then), (_, _, now) in zip(saved, own, strict=False):
