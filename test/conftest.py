@@ -1,5 +1,8 @@
 import gc
 import sys
+import threading
+import time
+from types import SimpleNamespace
 
 import filelock
 import pytest
@@ -27,6 +30,20 @@ def cache_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache-home")))
         yield
+
+
+@pytest.fixture
+def short_retries(monkeypatch):
+    """Remote reads give up after about five failures in a row, however slow the machine: their clock counts looks."""
+    clock = threading.local()
+
+    def monotonic():
+        clock.now = getattr(clock, "now", 0) + 0.02
+        return clock.now
+
+    monkeypatch.setenv("TORCHDATA_RETRY_SECONDS", "0.2")
+    monkeypatch.setattr("torchdata.datapipes._io.retries.time", SimpleNamespace(monotonic=monotonic, time=time.time))
+    monkeypatch.setattr("torchdata.datapipes._io.retries._silent_since", {})
 
 
 @pytest.fixture(scope="session")

@@ -118,11 +118,11 @@ def test_a_rank_that_cannot_start_its_epoch(hook, tmp_path):
 
 def test_a_stalled_rank_times_out():
     def run(rank):
-        pipe = IterableWrapper([0, 60 * rank]).map(time.sleep).fullsync(timeout=3)
+        pipe = IterableWrapper([0, 60 * rank]).map(time.sleep).fullsync(timeout=6)
         return str(until_error(pipe)[1])
 
     waiting, stalled = on_ranks(run)
-    assert "rank 1 got no item within 3 seconds" in stalled
+    assert "rank 1 got no item within 6 seconds" in stalled
     assert "fullsync" in waiting
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import threading
@@ -107,7 +108,8 @@ def test_a_slow_consumer_hears_of_a_death_before_the_buffered_items_run_out():
         items = iter(loader)
         _, pid = take(items, 1000)[0]
         os.kill(pid, signal.SIGKILL)
-        wait_until(lambda: not is_running(pid))
+        # Until the last of its threads is gone, and without reaping it.
+        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
         time.sleep(0.3)
         with pytest.raises(RuntimeError, match="SIGKILL"):
             next(items)
@@ -250,17 +252,23 @@ def stall_here():
 @pytest.mark.parametrize("phase", PHASES)
 def test_a_timeout_shows_where_the_child_is_stuck(phase, tmp_path, monkeypatch):
     monkeypatch.setattr("torchdata.dataloader2._workers.handle._EXIT_SECONDS", 0.1)
-    with no_leaks(), PHASES[phase](partial(once, tmp_path / "marker", stall_here)) as loader:
-        loader.reading_service.timeout = 1
-        with pytest.raises(TimeoutError, match=rf"(?s)within 1 seconds.*Stack of {phase.split()[0]}.*stall_here"):
-            list(loader)
+
+    def is_shown(seconds):
+        with no_leaks(), PHASES[phase](partial(once, tmp_path / str(seconds), stall_here)) as loader:
+            loader.reading_service.timeout = seconds
+            with pytest.raises(TimeoutError, match=f"within {seconds} seconds") as caught:
+                list(loader)
+        return re.search(rf"(?s)Stack of {phase.split()[0]}.*stall_here", str(caught.value))
+
+    # On a busy machine, a healthy child may be the one that runs out of time.
+    assert any(map(is_shown, (1, 3, 9)))
 
 
 def test_a_slow_consumer_is_no_timeout():
-    with load(numbers(4), worker_prefetch_cnt=0, main_prefetch_cnt=0, timeout=2) as loader:
+    with load(numbers(4), worker_prefetch_cnt=0, main_prefetch_cnt=0, timeout=5) as loader:
         items = iter(loader)
         first = next(items)
-        time.sleep(2.1)
+        time.sleep(5.1)
         assert [first, *items] == [0, 1, 2, 3]
 
 

@@ -283,7 +283,8 @@ class Noting(Local):
 
 
 @pytest.mark.parametrize("service", [InProcessReadingService(), workers(1)])
-def test_pipes_pause_from_the_output_and_resume_from_the_source(service, tmp_path):
+def test_pipes_pause_from_the_output_and_resume_from_the_source(service, tmp_path, monkeypatch):
+    monkeypatch.setattr("torchdata.dataloader2._workers.handle._EXIT_SECONDS", 30)
     log = tmp_path / "log"
     with DataLoader2(Noting(Noting(numbers(9), "first", log), "last", log), reading_service=service) as loader:
         items = iter(loader)

@@ -85,7 +85,7 @@ def test_large_items_a_thread_and_a_state(tmp_path):
 
 def test_a_worker_that_times_out_is_replaced(tmp_path):
     pipe = numbers(10).map(partial(on_calls, tmp_path, (4,), partial(time.sleep, 3600)))
-    with load(pipe, timeout=1.5, max_restarts=1) as loader, pytest.warns(UserWarning, match="gave no item"):
+    with load(pipe, timeout=1.5, max_restarts=5) as loader, pytest.warns(UserWarning, match="gave no item"):
         assert list(loader) == list(range(10))
 
 

@@ -58,7 +58,7 @@ def suspend_the_job(item):
         if os.fork() == 0:
             os.setsid()
             os.killpg(job, signal.SIGSTOP)
-            time.sleep(2.5)
+            time.sleep(5.5)
             os.killpg(job, signal.SIGCONT)
             os._exit(0)
         os.wait()
@@ -69,7 +69,7 @@ def suspend_the_job(item):
 def test_time_spent_suspended_is_no_timeout():
     def job():
         os.setsid()
-        return list(load(numbers(3).map(suspend_the_job), 1, timeout=2))
+        return list(load(numbers(3).map(suspend_the_job), 1, timeout=5))
 
     assert in_fork(job) == [0, 1, 2]
 

@@ -16,9 +16,8 @@ DATA = random.Random(0).randbytes(40 * BLOCK + 5)
 
 
 @pytest.fixture(autouse=True)
-def small_budget(monkeypatch):
+def small_budget(monkeypatch, short_retries):
     monkeypatch.setenv("TORCHDATA_READ_AHEAD_BYTES", str(24 * BLOCK))
-    monkeypatch.setenv("TORCHDATA_RETRY_SECONDS", "0.2")
 
 
 @pytest.fixture(params=["local", "memory", "s3"])

@@ -2,6 +2,5 @@ import pytest
 
 
 @pytest.fixture(autouse=True)
-def in_empty_folder(tmp_path, monkeypatch):
+def in_empty_folder(tmp_path, monkeypatch, short_retries):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("TORCHDATA_RETRY_SECONDS", "0.2")

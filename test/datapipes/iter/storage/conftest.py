@@ -14,5 +14,5 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def short_retries(monkeypatch):
-    monkeypatch.setenv("TORCHDATA_RETRY_SECONDS", "0.2")
+def retry_time(short_retries):
+    pass

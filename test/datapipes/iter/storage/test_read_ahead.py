@@ -202,7 +202,10 @@ def test_a_server_that_refuses_a_range_is_asked_for_none(server, status):
     assert only_stream(IterableWrapper([url]).read_from_http()).read() == DATA
 
 
-def test_ranges_go_where_the_redirect_led_until_that_expires(server):
+def test_ranges_go_where_the_redirect_led_until_that_expires(server, monkeypatch):
+    # Two blocks at a time. Each request that is under way when the ticket expires asks for a new one.
+    monkeypatch.setenv("TORCHDATA_READ_AHEAD_BYTES", str(2 * BLOCK))
+
     def redirect(_):
         ticket = server.requests.count("/a")
         return Resource(status=302, headers={"Location": f"/blob?ticket={ticket}"})
@@ -211,7 +214,7 @@ def test_ranges_go_where_the_redirect_led_until_that_expires(server):
         "/blob", lambda h: Resource(DATA, status=403 if h.path[-2:] == "=1" and len(server.requests) > 8 else 200)
     )
     assert only_stream(IterableWrapper([server.add("/a", redirect)]).read_from_http()).read() == DATA
-    assert 2 <= server.requests.count("/a") <= 14
+    assert 2 <= server.requests.count("/a") <= 5
 
 
 def test_unread_streams_hold_few_connections(server, monkeypatch):

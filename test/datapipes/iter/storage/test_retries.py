@@ -23,11 +23,12 @@ DATA = random.Random(0).randbytes(500_000)
 
 
 @pytest.fixture(autouse=True)
-def patient(short_retries, monkeypatch):
+def retry_time(monkeypatch):
     """The usual minute of retries, with pauses too short to notice, and blocks of 64 KB."""
-    monkeypatch.delenv("TORCHDATA_RETRY_SECONDS")
+    monkeypatch.delenv("TORCHDATA_RETRY_SECONDS", raising=False)
     monkeypatch.setenv("TORCHDATA_READ_AHEAD_BYTES", str(24 << 16))
     monkeypatch.setattr("torchdata.datapipes._io.retries._FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr("torchdata.datapipes._io.retries._FIRST_CONTACT_SECONDS", 60)
     monkeypatch.setattr("torchdata.datapipes._io.retries._silent_since", {})
 
 

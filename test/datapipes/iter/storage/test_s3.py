@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from support.errors import all_text_of
 from support.http_server import Resource, Server, kept, serving
+from support.resources import wait_until
 from support.stores import point_boto_at, s3_bucket
 from torchdata.datapipes._io.per_process import PerProcess
 from torchdata.datapipes.iter import IterableWrapper
@@ -77,6 +78,7 @@ def test_region_timeout_and_the_endpoint_variable_of_0_9_0(request, server, monk
     server.add("/old/bucket/a", lambda _: server.stopping.wait() and None)
     with pytest.raises(OSError, match="s3://bucket/a: timed out"):
         load("s3://bucket/a", request_timeout_ms=200, region="eu-west-1")
+    wait_until(lambda: server.request_headers)
     assert "/eu-west-1/" in server.request_headers[0]["Authorization"]
 
 
