@@ -1,14 +1,12 @@
 import gc
 import sys
-import threading
-import time
-from types import SimpleNamespace
 
 import filelock
 import pytest
 from hypothesis import HealthCheck, settings
 
 from support.programs import python
+from torchdata.datapipes._io import retries
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
@@ -34,16 +32,12 @@ def cache_home(tmp_path_factory):
 
 @pytest.fixture
 def short_retries(monkeypatch):
-    """Remote reads give up after about five failures in a row, however slow the machine: their clock counts looks."""
-    clock = threading.local()
-
-    def monotonic():
-        clock.now = getattr(clock, "now", 0) + 0.02
-        return clock.now
-
-    monkeypatch.setenv("TORCHDATA_RETRY_SECONDS", "0.2")
-    monkeypatch.setattr("torchdata.datapipes._io.retries.time", SimpleNamespace(monotonic=monotonic, time=time.time))
-    monkeypatch.setattr("torchdata.datapipes._io.retries._silent_since", {})
+    """Remote reads give up at the fifth failure in a row. A limit in seconds would run out when the machine stalls."""
+    pause = retries.Retries.pause
+    monkeypatch.setattr(retries.Retries, "pause", lambda self, error: self._failures < 4 and pause(self, error))
+    monkeypatch.setattr(retries, "_FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr(retries, "_FIRST_CONTACT_SECONDS", 60)
+    monkeypatch.setattr(retries, "_silent_since", {})
 
 
 @pytest.fixture(scope="session")
