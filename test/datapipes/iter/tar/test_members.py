@@ -12,7 +12,7 @@ import tarfile
 import tempfile
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
@@ -195,6 +195,32 @@ def test_a_shard_that_changes_while_open_is_an_error(tmp_path, change):
     for _ in range(2):
         with pytest.raises(tarfile.ReadError, match=r"s\.tar at offset 2048: it has changed"):
             two.read()
+
+
+@pytest.mark.parametrize("kind", [tarfile.USTAR_FORMAT, tarfile.PAX_FORMAT])
+def test_tiny_members_that_came_with_the_headers_need_no_read(tmp_path, kind):
+    # In runs, so that some lie across the end of what was read.
+    datas = [noise(size) for size in (3000, 0, 1, 511, 512, 513, 12, 12, 12, 12) * 20]
+    with tarfile.open(path := tmp_path / "s.tar", "w", format=kind) as tar:
+        for number, data in enumerate([bytes(9 * MEBIBYTE), *datas]):
+            info = tarfile.TarInfo(f"{number}.bin")
+            info.size, info.mtime = len(data), 1.5 if kind == tarfile.PAX_FORMAT else 1
+            tar.addfile(info, io.BytesIO(data))
+    settle(path)
+
+    def members():
+        return [member for _, member in opened([path]).load_from_tar()][1:]
+
+    assert [member.read() + member.read() for member in members()] == datas
+    assert [member.read(1) + member.read() for member in members()] == datas
+    assert [member.read() for member in pickle.loads(pickle.dumps(members()))] == datas
+    listed, sizes = members(), set()
+    path.write_bytes(bytes(path.stat().st_size))
+    for member, data in zip(listed, datas, strict=True):
+        with suppress(tarfile.ReadError):
+            assert member.read() == data
+            sizes.add(len(data))
+    assert {1, 12} <= sizes <= {1, 12, 511, 512}
 
 
 def test_a_write_is_seen_by_a_read_that_follows_at_once(tmp_path):

@@ -8,7 +8,7 @@ import posixpath
 import re
 import struct
 import tarfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from tarfile import BLOCKSIZE, ENCODING
 from typing import Any, NamedTuple, Protocol
 from zlib import adler32
@@ -323,11 +323,12 @@ def scan(
     found: tuple[list[str], list[int], list[int]],
     blocks: bytes = b"",
     blocks_offset: int = 0,
+    kept: dict[int, bytes] | None = None,
 ) -> int:
     """Add the names, offsets and sizes of up to `count` members whose data ends by `limit` to `found`.
 
     `blocks` are bytes of the archive from `blocks_offset` on, and `pread`, if given, reads more. Returns the offset of
-    the first header that was not taken.
+    the first header that was not taken. `kept` gets, by its offset, the data of one block that was read with a header.
     """
     names, offsets, sizes = found
     # Reading more than one member's headers may spare the next member its read.
@@ -382,6 +383,8 @@ def scan(
             names.append(name)
             offsets.append(start)
             sizes.append(size)
+            if size <= 512 and kept is not None and len(data := blocks[at + 512 : at + 512 + size]) == size:
+                kept[start] = data
             offset = start + (size + 511 & -512)
     except (ValueError, IndexError, struct.error, OSError):
         # `read_header` meets the same trouble, and explains it.
@@ -407,6 +410,8 @@ class Listing(NamedTuple):
     warning: str | None = None
     # Each member's data, if it has been read already.
     contents: Sequence[bytes] = ()
+    # By their offsets, the labels and other tiny members that were read together with the headers.
+    kept: Mapping[int, bytes] | None = None
 
 
 def listing_of(archive: Archive, header: Header) -> Listing:
@@ -440,11 +445,12 @@ def read_listing(
     defaults: dict[str, str],
     count: int,
     stop: int | None = None,
+    kept: dict[int, bytes] | None = None,
 ) -> Listing:
     """The listing of at most `count` members at `offset`. `pread` is the quickest way to read the archive.
 
     With `stop`, the archive ends there. With a count above 1 a header may be read twice, so that members come before
-    the damage that follows them.
+    the damage that follows them. `kept` is as for `scan`.
     """
     found: tuple[list[str], list[int], list[int]] = ([], [], [])
     names, offsets, sizes = found
@@ -452,7 +458,7 @@ def read_listing(
     limit = min(archive.size, near, near if stop is None else stop & -BLOCKSIZE)
     while len(names) < count:
         if not defaults and offset != stop:
-            offset = scan(pread, offset, limit, count - len(names), found)
+            offset = scan(pread, offset, limit, count - len(names), found, kept=kept)
             if len(names) == count:
                 break
         try:
@@ -479,4 +485,4 @@ def read_listing(
             offsets += single.offsets
             sizes += single.sizes
         offset, defaults = header.end, header.defaults
-    return Listing(offset, defaults, *split_names(names), offsets, sizes)
+    return Listing(offset, defaults, *split_names(names), offsets, sizes, kept=kept)

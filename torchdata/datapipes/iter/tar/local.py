@@ -141,7 +141,8 @@ def local_shard(path: str, file: object) -> _TarShard | None:
 MAX_INDEX_BYTES = 64 << 20
 # A pass that stops near the start of a shard has read at most this many headers in vain.
 LISTING_MEMBERS = 64
-# Once a pass has come this far into a shard it will probably go on, and longer listings cost less for each member.
+# Once a pass has come this far into a shard it will probably go on. Then longer listings pay, and so does keeping
+# the tiny members that come with the headers, which spares each a read and a check of the file.
 _LONG_AFTER_BYTES, _LONG_LISTING_MEMBERS = 4 << 20, 256
 # File times are coarse: a shard written this recently could be written again and keep its time.
 SETTLE_SECONDS = 2
@@ -224,9 +225,10 @@ class Index:
             if packed is not None and (stop is None or (packed[0] is not None and packed[0] <= stop)):
                 listing = _unpack(packed)
             else:
-                count = LISTING_MEMBERS if offset - start < _LONG_AFTER_BYTES else _LONG_LISTING_MEMBERS
+                is_long = offset - start >= _LONG_AFTER_BYTES
+                count = _LONG_LISTING_MEMBERS if is_long else LISTING_MEMBERS
                 with shard.unchecked() as pread:
-                    listing = read_listing(shard, pread, offset, listing.defaults, count, stop)
+                    listing = read_listing(shard, pread, offset, listing.defaults, count, stop, {} if is_long else None)
                 if known is not None and packed is None and (stop is None or listing.end is not None):
                     packed, size = _pack(listing)
                     if self._admit(known, size):

@@ -118,12 +118,12 @@ class _TarMember(StreamWrapper):
     closed = False
     _file: io.BufferedReader | None = None
 
-    def __init__(self, folder: str, span: Span, stem: str = "", extension: str = "") -> None:
-        """The member's name is its three parts joined, however it is split among them."""
+    def __init__(self, folder: str, span: Span, stem: str = "", extension: str = "", data: bytes | None = None) -> None:
+        """The name is its three parts joined, however it is split. `data` is the span's bytes, if they are at hand."""
         self._folder, self._stem, self._extension = folder, stem, extension
         self._source, self._size, self._offset = span
-        # True for as long as nothing has touched the member.
-        self._unread = True
+        # For as long as nothing has touched the member: its data, or else True.
+        self._unread: bytes | bool = data or True
 
     @property
     def name(self) -> str:
@@ -141,8 +141,9 @@ class _TarMember(StreamWrapper):
     __del__ = tuple  # type: ignore[assignment]
 
     def read(self, size: int | None = -1) -> bytes:
-        if size == -1 and self._unread:
-            data = self._source.read_exactly(self._size, self._offset)
+        if size == -1 and (data := self._unread):
+            if data is True:
+                data = self._source.read_exactly(self._size, self._offset)
             self._unread = False
             return data
         return self.file_obj.read(size)

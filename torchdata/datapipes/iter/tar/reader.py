@@ -83,7 +83,8 @@ def _batch(folder: str, listing: Listing, sources: Iterable[Source], offsets: It
     if listing.sparse:
         (source, _, offset), (size, extents) = next(spans), listing.sparse
         spans = [(_TarSparseFile(source, offset, extents), size, 0)]
-    members = list(map(_TarMember, repeat(folder), spans, listing.stems, listing.extensions))
+    datas = map(listing.kept.get, listing.offsets) if listing.kept else repeat(None)
+    members = list(map(_TarMember, repeat(folder), spans, listing.stems, listing.extensions, datas))
     return Batch(listing.stems, listing.extensions, members)
 
 
