@@ -43,7 +43,7 @@ def test_members_are_those_that_tarfile_finds(tmp_path, data, way):
 @given(data=maybe_damaged(), way=st.sampled_from(WAYS), ahead=st.sampled_from([700, 3000, 1 << 18]))
 def test_the_scan_changes_nothing_even_in_damaged_archives(tmp_path, data, way, ahead):
     files = opened(written(tmp_path, data), way)
-    with mock.patch.object(headers, "scan", lambda pread, offset, *_: offset), one_at_a_time():
+    with mock.patch.object(headers, "scan", lambda pread, offset, *_, **keywords: offset), one_at_a_time():
         expected = events(files.load_from_tar().process_items(files), plain)
     with mock.patch.object(reader, "_BUFFER_BYTES", ahead):
         assert events(files.load_from_tar().process_items(files), plain) == expected
