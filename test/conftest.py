@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import sys
 
 import filelock
@@ -12,6 +13,8 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# Otherwise each process of the fork server spends seconds on importing torch.
+multiprocessing.set_forkserver_preload(["torch"])
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -63,14 +66,16 @@ def old_wheel(shared_folder):
 @pytest.fixture(scope="session")
 def old_torchdata(shared_folder, old_wheel):
     """A folder with torchdata 0.9.0 installed in it. Use it as `python(script, path=[old_torchdata])`."""
-    folder = shared_folder / "old-torchdata"
+    folder, import_error = shared_folder / "old-torchdata", shared_folder / "old-torchdata-error"
     version = "{}.{}".format(*min(sys.version_info[:2], (3, 12)))
     with filelock.FileLock(f"{folder}.lock"):
         if not folder.exists():
             python("-m", "pip", "install", "--no-deps", "--python-version", version, "--target", folder, old_wheel)
             (folder / "torchdata" / "_torchdata.so").unlink(missing_ok=True)
-    probe = python("-c", "import torchdata.dataloader2", path=[folder], cwd=folder, check=False)
-    if "torch.utils" in probe.stderr and probe.returncode:
-        pytest.skip(f"torchdata 0.9.0 does not load on this torch: {probe.stderr.splitlines()[-1]}")
-    assert probe.returncode == 0, probe.stderr
+            probe = python("-c", "import torchdata.dataloader2", path=[folder], cwd=folder, check=False)
+            import_error.write_text(f"exit status {probe.returncode}\n{probe.stderr}" if probe.returncode else "")
+    error = import_error.read_text()
+    if "torch.utils" in error:
+        pytest.skip(f"torchdata 0.9.0 does not load on this torch: {error.splitlines()[-1]}")
+    assert not error
     return folder

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from support.programs import ROOT, python, run
+from support.programs import ROOT, run, script
 from support.shards import write_shards
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -29,9 +29,8 @@ def test_python_blocks(page, tmp_path):
         write_shards(tmp_path, 4, 60, extensions=(".txt",))
     if "<!-- runs with images -->" in lines:
         runpy.run_path(str(ROOT / "examples" / "demo_shards.py"))["write_shards"](tmp_path, shards=4, samples=40)
-    script = tmp_path / "page.py"
-    script.write_text("\n".join(blocks(page, "python")))
-    python(script, cwd=tmp_path)
+    (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
+    script(tmp_path / "page.py", cwd=tmp_path)
 
 
 def run_shell_blocks(page, **options):

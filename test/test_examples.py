@@ -2,15 +2,17 @@ import re
 
 import pytest
 
-from support.programs import ROOT, python
+from support.programs import ROOT, script
 from support.shards import write_shards, write_tar
 
 pytest.importorskip("PIL")
 pytest.importorskip("tqdm")
 
+EXAMPLE = ROOT / "examples" / "shuffle_then_decode.py"
+
 
 def test_shuffle_then_decode(tmp_path):
-    output = python(ROOT / "examples" / "shuffle_then_decode.py", cwd=tmp_path).stdout
+    output = script(EXAMPLE, cwd=tmp_path).stdout
     beginnings = re.findall(r"Epoch \d: 1000 samples, beginning with (.*)", output)
     assert len(set(beginnings)) == 3
     assert "Mapper(decode_sample)" in output
@@ -20,12 +22,12 @@ def test_shuffle_then_decode(tmp_path):
 
 def test_shuffle_then_decode_on_the_users_shards(tmp_path):
     write_shards(tmp_path, 3, 4, extensions=(".txt", ".bin"), compression="gz")
-    assert "Epoch 3: 12 samples" in python(ROOT / "examples" / "shuffle_then_decode.py", tmp_path).stdout
+    assert "Epoch 3: 12 samples" in script(EXAMPLE, tmp_path, cwd=tmp_path).stdout
 
 
 def test_shuffle_then_decode_fails_on_samples_that_fell_apart(tmp_path):
     write_tar(tmp_path / "unsorted.tar", [f"{number}{end}" for end in (".txt", ".bin") for number in range(20)])
-    result = python(ROOT / "examples" / "shuffle_then_decode.py", tmp_path, check=False)
+    result = script(EXAMPLE, tmp_path, cwd=tmp_path, check=False)
     assert result.returncode == 1
     assert "tar --sort=name" in result.stderr.splitlines()[-1]
     assert "Epoch" not in result.stdout

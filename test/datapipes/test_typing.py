@@ -67,8 +67,8 @@ def test_mypy_accepts_right_calls_and_rejects_wrong_ones(tmp_path):
     pytest.importorskip("mypy")
     program = tmp_path / "program.py"
     program.write_text(PROGRAM)
-    # From the checkout, whose settings and cache then serve.
-    report = python("-m", "mypy", "--follow-imports=silent", program, cwd=ROOT, check=False, timeout=380).stdout
+    # From the checkout and with no option, so that the cache of `./run lint` serves.
+    report = python("-m", "mypy", program, cwd=ROOT, check=False, timeout=380).stdout
     lines = enumerate(PROGRAM.splitlines(), 1)
     expected = [(str(number), line.partition("  # ")[2]) for number, line in lines if "  # " in line]
     assert re.findall(r"program\.py:(\d+): error: .*\[([\w-]+)\]$", report, re.MULTILINE) == expected, report

@@ -1,9 +1,12 @@
 """Runs programs in interpreters of their own."""
 
+import multiprocessing
 import os
+import runpy
 import signal
 import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -33,3 +36,36 @@ def run(command, *, check=True, timeout=100, **options):
 
 def python(*arguments, **options):
     return run([sys.executable, *arguments], **options)
+
+
+def _script_main(arguments, cwd, environment, outputs):
+    os.setsid()
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(environment)
+    for descriptor, path in enumerate(outputs, 1):
+        os.dup2(os.open(path, os.O_WRONLY), descriptor)
+    multiprocessing.set_start_method(None, force=True)
+    sys.argv = arguments
+    sys.path.insert(0, os.path.dirname(arguments[0]))
+    runpy.run_path(arguments[0], run_name="__main__")
+
+
+def script(*arguments, cwd, check=True, timeout=100):
+    """As `python(path, ...)`, but seconds quicker: the process comes from the fork server, which has imported torch."""
+    arguments = list(map(str, arguments))
+    with tempfile.NamedTemporaryFile("r") as out, tempfile.NamedTemporaryFile("r") as errors:
+        process = multiprocessing.get_context("forkserver").Process(
+            target=_script_main, args=(arguments, cwd, dict(os.environ), [out.name, errors.name])
+        )
+        process.start()
+        try:
+            process.join(timeout)
+            status = process.exitcode
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        stdout, stderr = out.read(), errors.read()
+    assert status is not None, f"still running after {timeout} s\n{stdout}\n{stderr}"
+    assert not check or status == 0, f"exit status {status}\n{stdout}\n{stderr}"
+    return subprocess.CompletedProcess(arguments, status, stdout, stderr)
