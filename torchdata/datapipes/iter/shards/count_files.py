@@ -4,6 +4,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from numbers import Real
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -25,6 +26,10 @@ class Count(NamedTuple):
     size: int | None = None
 
 
+# Most shards have the same count. An object for each would set off full garbage collections, which are slow.
+_shared_count = lru_cache(4096)(Count)
+
+
 def _number(value: Any, what: str, limit: int = MAX_SAMPLES) -> int:
     # open_clip takes strings of digits, and pandas writes whole floats.
     number = int(value) if isinstance(value, str) and re.fullmatch(r" *[0-9]{1,20} *", value) else value
@@ -38,7 +43,7 @@ def _count(name: Any, samples: Any, size: Any = None) -> tuple[str, Count]:
         raise ValueError(f"the name of a shard must be a string, but one is {name!r:.60}")
     # The usual case comes first, since a data set may have a million shards.
     if is_whole_number(samples, MAX_SAMPLES) and (size is None or is_whole_number(size, MAX_SHARD_BYTES)):
-        return name, Count(samples, size)
+        return name, _shared_count(samples, size)
     shard = f"{public_name(name):.200}"
     size = None if size is None else _number(size, f"the size of {shard}", MAX_SHARD_BYTES)
     return name, Count(_number(samples, f"the count of {shard}"), size)

@@ -59,10 +59,10 @@ class Interval(NamedTuple):
 
 
 def _without_first(count: int, intervals: list[Interval]) -> list[Interval]:
-    for number, interval in enumerate(intervals):
-        if count < interval.stop - interval.start:
-            return [interval._replace(start=interval.start + count), *intervals[number + 1 :]]
-        count -= interval.stop - interval.start
+    for number, (share, start, stop) in enumerate(intervals):
+        if count < stop - start:
+            return [Interval(share, start + count, stop), *intervals[number + 1 :]]
+        count -= stop - start
     return []
 
 
