@@ -13,6 +13,16 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 
+def _kill_group(process):
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+def _completed(command, status, stdout, stderr, *, check):
+    assert not check or status == 0, f"exit status {status}\n{stdout}\n{stderr}"
+    return subprocess.CompletedProcess(command, status, stdout, stderr)
+
+
 @contextmanager
 def started(command, *, path=(), env=None, **options):
     """A running process that can import `support`. Its whole process group ends with the block."""
@@ -23,15 +33,13 @@ def started(command, *, path=(), env=None, **options):
         try:
             yield process
         finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            _kill_group(process)
 
 
 def run(command, *, check=True, timeout=100, **options):
     with started(command, **options) as process:
         stdout, stderr = process.communicate(timeout=timeout)
-    assert not check or process.returncode == 0, f"exit status {process.returncode}\n{stdout}\n{stderr}"
-    return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
+    return _completed(command, process.returncode, stdout, stderr, check=check)
 
 
 def python(*arguments, **options):
@@ -63,9 +71,7 @@ def script(*arguments, cwd, check=True, timeout=100):
             process.join(timeout)
             status = process.exitcode
         finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            _kill_group(process)
         stdout, stderr = out.read(), errors.read()
     assert status is not None, f"still running after {timeout} s\n{stdout}\n{stderr}"
-    assert not check or status == 0, f"exit status {status}\n{stdout}\n{stderr}"
-    return subprocess.CompletedProcess(arguments, status, stdout, stderr)
+    return _completed(arguments, status, stdout, stderr, check=check)
