@@ -118,7 +118,7 @@ def seed_all(seed):
 
 
 @pytest.mark.filterwarnings("ignore:.*not supported by pickle")
-@settings(max_examples=60)
+@settings(max_examples=100)
 @given(
     source=st.sampled_from(sorted(SOURCES)),
     dispatch=st.booleans(),
