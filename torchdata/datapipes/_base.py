@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from multiprocessing.context import get_spawning_popen
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
-from torchdata.datapipes._other_loaders import warn_of_other_loaders
+from torchdata.datapipes._other_loaders import check_other_loaders
 from torchdata.datapipes._torch import ITERATION_ATTRIBUTES
 from torchdata.datapipes._traits import traits_of
 
@@ -43,7 +43,7 @@ class Pipe(IterDataPipe[T_co]):
     def __getstate__(self) -> Any:
         if get_spawning_popen() is not None:
             # A worker that is not forked cannot see which loader has started it.
-            warn_of_other_loaders()
+            check_other_loaders()
         return _configuration(self, IterDataPipe.getstate_hook)
 
 
@@ -83,7 +83,7 @@ class Stage(Pipe[T_co]):
         raise NotImplementedError
 
     def __iter__(self) -> Iterator[T_co]:
-        warn_of_other_loaders()
+        check_other_loaders()
         yield from self.process_items(getattr(self, self.input_name))
 
 

@@ -18,7 +18,7 @@ _REMEDY = "Use DataLoader2 in its place, as docs/frameworks.md shows for Acceler
 _checked: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
-def warn_of_other_loaders() -> None:
+def check_other_loaders() -> None:
     """Call this as a pass starts. A forked worker still has the callers of the process that started it."""
     for caller in callers("accelerate.data_loader", "torchdata.stateful_dataloader"):
         # These are other libraries' attributes, and a check must not stop training if a release renames one.

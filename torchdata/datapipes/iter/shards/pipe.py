@@ -11,7 +11,7 @@ from torch.utils.data import get_worker_info
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
 from torchdata.datapipes._base import Pipe
-from torchdata.datapipes._other_loaders import warn_of_other_loaders
+from torchdata.datapipes._other_loaders import check_other_loaders
 from torchdata.datapipes._torch import ShardingPoint
 from torchdata.datapipes._traits import Traits
 from torchdata.datapipes.iter.shards.cache import BLOCK_BYTES, BlockCache
@@ -223,7 +223,7 @@ class TarSamples(Pipe[dict[str, Any]], ShardingPoint):
         return seed, epoch, cuts
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        warn_of_other_loaders()
+        check_other_loaders()
         yield from self._samples()
 
     def _samples(self, no_input: Iterable[Any] = ()) -> Iterator[dict[str, Any]]:
