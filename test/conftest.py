@@ -1,18 +1,29 @@
 import gc
 import multiprocessing
+import os
 import sys
+from contextlib import suppress
 
 import filelock
 import pytest
-from hypothesis import HealthCheck, settings
 
 from support.programs import python
 from torchdata.datapipes._io import retries
 
-settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+# The regression test, test_reported_pipeline.py, needs only pytest and expecttest, so this file needs no more.
+with suppress(ModuleNotFoundError):
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=50,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
+
 # Otherwise each process of the fork server spends seconds on importing torch.
 multiprocessing.set_forkserver_preload(["torch"])
 
@@ -44,10 +55,10 @@ def short_retries(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def shared_folder(tmp_path_factory, worker_id):
+def shared_folder(tmp_path_factory):
     """A folder that all of pytest's processes share."""
     folder = tmp_path_factory.getbasetemp()
-    return folder if worker_id == "master" else folder.parent
+    return folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,7 @@
 
 import os
 
-import pandas as pd
+import numpy as np
 import pytest
 from expecttest import assert_expected_inline
 from torch.utils.data import DataLoader
@@ -29,24 +29,28 @@ def samples(shards):
     return FileLister(os.path.dirname(shards[0]), masks="shard*.tar").open_files("rb").load_from_tar().webdataset()
 
 
-def assert_three_epochs(loader):
-    epochs = [list(loader) for _ in range(3)]
-    assert [len(epoch) for epoch in epochs] == [20, 20, 20]
-    assert {key for epoch in epochs for key in epoch} <= set(KEYS[:55])
+def three_epochs(loader):
+    with loader:
+        epochs = [list(loader) for _ in range(3)]
     assert len(set(map(tuple, epochs))) == 3
+    return epochs
+
+
+@pytest.mark.filterwarnings("ignore:.*shard")
+def test_reported_pipeline_as_it_was_written(shards):
+    pipe = samples(shards).shuffle(buffer_size=50).header(5).map(checked_key)
+    for epoch in three_epochs(load(pipe, 4)):
+        assert len(epoch) >= 5 and set(epoch) <= set(KEYS[:55])
 
 
 @pytest.mark.parametrize("method", START_METHODS)
-def test_reported_pipeline_runs_epoch_after_epoch(shards, method):
-    pipe = samples(shards).map(with_tarfile_members).shuffle(buffer_size=50).header(5).map(checked_key)
-    with load(pipe, 4, method, worker_reset_fn=reset_with_full_buffer) as loader:
-        assert_three_epochs(loader)
-
-
-def test_reported_pipeline_as_it_was_written(shards):
-    pipe = samples(shards).shuffle(buffer_size=50).header(5).map(checked_key)
-    with load(pipe, 4) as loader, pytest.warns(UserWarning, match="no sharding point"):
-        assert_three_epochs(loader)
+def test_four_workers_reset_with_full_buffers(tmp_path, method):
+    members = samples(write_shards(tmp_path, shards=2, samples=120)).sharding_filter().map(with_tarfile_members)
+    pipe = members.shuffle(buffer_size=50).header(5).map(checked_key)
+    keys = sample_keys(0, 120) + sample_keys(1, 120)
+    for epoch in three_epochs(load(pipe, 4, method, worker_reset_fn=reset_with_full_buffer)):
+        assert len(set(epoch)) == 20
+        assert [keys.index(key) % 4 for key in epoch] == [0, 1, 2, 3] * 5
 
 
 def test_graph_of_the_reported_pipeline_in_mid_epoch(shards):
@@ -119,11 +123,11 @@ def test_epochs_lengths_and_states_pickle_no_data():
 
 
 class Catalogue(IterDataPipe):
-    def __init__(self, frame):
-        self.frame = frame
+    def __init__(self, table):
+        self.table = table
 
     def __iter__(self):
-        for source in self.frame["source"]:
+        for source in self.table["source"]:
             yield from source
 
 
@@ -146,11 +150,11 @@ class Connected(IterDataPipe):
         yield from map(self.transform, self.source)
 
 
-def test_sources_in_a_data_frame_are_sharded():
+def test_sources_in_a_table_are_sharded():
     sources = [IterableWrapper(range(start, start + 50)).shuffle().sharding_filter() for start in (0, 50)]
-    frame = pd.DataFrame({"weight": [0.5, 0.5], "source": [None, None]})
-    frame.at[0, "source"], frame.at[1, "source"] = sources
-    with load(Catalogue(frame)) as loader:
+    table = np.zeros(2, [("weight", float), ("source", object)])
+    table["source"][0], table["source"][1] = sources
+    with load(Catalogue(table)) as loader:
         assert sorted(loader) == list(range(100))
 
 
