@@ -9,7 +9,17 @@ import pytest
 from support.http_server import Resource, http_server
 from support.resources import wait_until
 from support.stores import s3_bucket
-from torchdata.datapipes._io.stores import glob_urls, list_urls, open_source, publish_file, read_object, serves_ranges
+from torchdata.datapipes._io.stores import (
+    FileChanged,
+    RangesIgnored,
+    glob_urls,
+    list_urls,
+    open_source,
+    publish_file,
+    read_object,
+    read_range,
+    serves_ranges,
+)
 
 BLOCK = 1 << 16
 DATA = random.Random(0).randbytes(40 * BLOCK + 5)
@@ -53,6 +63,28 @@ def test_a_source_is_one_version(root):
             source.pread(9, 0)
     with pytest.raises(ValueError, match="closed"):
         source.pread(9, 0)
+
+
+def test_ranges_of_one_version(root):
+    publish_file(root + "a", DATA)
+    data, size, version = read_range(root + "a", {}, 5, 50)
+    assert (data, size) == (DATA[5:50], len(DATA))
+    assert read_range(root + "a", {}, size - 3, size + 9, version) == (DATA[-3:], size, version)
+    publish_file(root + "a", DATA[::-1])
+    with pytest.raises(FileChanged, match="a has changed"):
+        read_range(root + "a", {}, 5, 50, version)
+    with pytest.raises(FileNotFoundError, match="gone"):
+        read_range(root + "gone", {}, 0, 1)
+
+
+def test_a_range_is_one_request_over_a_kept_connection(request):
+    server = http_server(request)
+    url = server.add("/a", Resource(DATA))
+    assert [read_range(url, {}, at, at + 9).data for at in (0, 70, 20)] == [DATA[at : at + 9] for at in (0, 70, 20)]
+    assert (len(server.requests), len(server.clients)) == (3, 1)
+    assert read_range(server.add("/drops", Resource(DATA, drops=[5, 0])), {}, 7, 99).data == DATA[7:99]
+    with pytest.raises(RangesIgnored):
+        read_range(server.add("/whole", Resource(DATA, ranges=False, drops=[9], stalls=True)), {}, 0, 99)
 
 
 def asked(server):

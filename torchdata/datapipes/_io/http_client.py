@@ -19,7 +19,7 @@ from torchdata.datapipes._io.retries import PHRASES, Target, failure_reason, sta
 
 DEFAULT_TIMEOUT_SECONDS = 60
 _CONNECT_TIMEOUT_SECONDS = 10
-_KEPT_CONNECTIONS = 32
+_KEPT_CONNECTIONS = 64
 # What servers answer to a range of an empty file, or to a Range header that they do not take.
 _RANGE_REFUSALS = (400, 405, 406, 416, 501)
 

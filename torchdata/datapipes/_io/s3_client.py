@@ -19,7 +19,7 @@ T = TypeVar("T")
 OPTIONS = frozenset({"anon", "key", "secret", "token", "profile", "endpoint_url", "client_kwargs", "config_kwargs"})
 _ERROR_TYPES = {401: PermissionError, 403: PermissionError, 404: FileNotFoundError}
 _CONNECT_TIMEOUT_SECONDS = 10
-_KEPT_CONNECTIONS = 32
+_KEPT_CONNECTIONS = 64
 
 
 def _is_off(variable: str) -> bool:

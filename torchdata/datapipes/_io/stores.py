@@ -19,10 +19,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from torchdata.datapipes._io import fsspec_files, s3_client
-from torchdata.datapipes._io.http_client import HttpClient
+from torchdata.datapipes._io.download import Download, RemoteFile, Reply
+from torchdata.datapipes._io.http_client import HttpClient, _reply
 from torchdata.datapipes._io.redaction import Redaction, public_name
 from torchdata.datapipes._io.remote_sources import RemoteSource, block_bytes
 from torchdata.datapipes._io.retries import Target, status_of
@@ -35,6 +36,74 @@ _HTTP_ERRORS = {401: PermissionError, 403: PermissionError, 404: FileNotFoundErr
 _MOST_S3_CLIENTS = 8
 # Making a client takes a tenth of a second, which is too long for each file.
 _s3_clients: dict[str, s3_client.S3Client] = {}
+_http_clients: dict[str, HttpClient] = {}
+
+
+class Part(NamedTuple):
+    """Some bytes of a file, with the length of the whole file and a value that changes whenever the file does."""
+
+    data: bytes
+    # Both are None where the store does not tell them.
+    size: int | None
+    version: str | None
+
+
+class FileChanged(ConnectionError):
+    """The file is no longer the version that was being read."""
+
+
+class RangesIgnored(OSError):
+    """The server answers a request for a range with the whole file, which `open_source` can read as a stream."""
+
+
+def read_range(location: str, options: Options, start: int, stop: int, version: str | None = None) -> Part:
+    """The bytes from `start` to `stop`, fetched on this thread. Fewer come back only at the end of the file.
+
+    Raises `FileChanged` if `version` is given and the file now has another, and `RangesIgnored`, without downloading
+    the file, if its server serves no ranges.
+    """
+    if not 0 <= start < stop:
+        raise ValueError(f"Cannot read {public_name(location)} from byte {start} to {stop}.")
+    part = _read_range(os.fspath(location), options or {}, start, stop)
+    if version is not None and part.version not in (None, version):
+        raise FileChanged(f"{public_name(location)} has changed while it was being read.")
+    return part
+
+
+def _read_range(url: str, options: Mapping[str, Any], start: int, stop: int) -> Part:
+    if "://" not in url:
+        with open(url, "rb") as local:
+            local.seek(start)
+            data = local.read(max(min(stop, os.fstat(local.fileno()).st_size) - start, 0))
+            status = os.fstat(local.fileno())
+        return Part(data, status.st_size, str(status.st_mtime))
+    if _is_http(url):
+        http = _http_clients.setdefault(repr(options), HttpClient(options.get("timeout"), options))
+
+        def get(start: int, stop: int | None) -> Reply:
+            try:
+                raw = http.get(url, {"Range": f"bytes={start}-{(stop or 0) - 1}"}).raw
+            except OSError as error:
+                if status_of(error) != 416:
+                    raise
+                return Reply(io.BytesIO(), start, start, None, None)
+            return _reply(raw) or Reply(raw, 0, None, None, None)
+
+        with file_errors():
+            first = get(start, stop)
+    elif (client := _s3(url, options)) is not None:
+        get = partial(client._get, *_bucket_and_key(url))  # type: ignore[assignment]
+        first = client._call(url, partial(get, start, stop))
+    else:
+        with closing(_open(url, options, probe=True)) as source:
+            return Part(source.pread(stop - start, start), source.size, source.version)
+    if first.stop is None and (start or first.size is None or first.size > stop):
+        first.body.close()
+        raise RangesIgnored(f"The server of {public_name(url)} does not serve ranges.")
+    file = RemoteFile(Target(url, options, has_answered=True), get, first.size, first.version)
+    end = min(stop, first.size) if first.size is not None else first.stop
+    with closing(Download(file, start, end, first)) as download:
+        return Part(b"".join(iter(download.read, b"")), first.size, first.version)
 
 
 def open_source(url: str, storage_options: Options = None) -> ByteSource:

@@ -14,7 +14,10 @@ from torchdata.datapipes.iter.shards.index import split_location
 Location = str | os.PathLike[str]
 
 MAX_SHARDS = 5_000_000
-_TAR_NAME = re.compile(r"(?i)\.(?:tar(?:\.(?:gz|bz2|xz|lzma|zst|zstd|lz4))?|tgz|tbz2?|txz|tzst)\Z")
+TAR_SUFFIXES = (
+    *(".tar", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.lzma", ".tar.zst", ".tar.zstd", ".tar.lz4"),
+    *(".tgz", ".tbz", ".tbz2", ".txz", ".tzst"),
+)
 _THREAD_SAFE = {"http", "https", "s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "hf", "webhdfs"}
 _WILDCARD = re.compile(r"[*?[]")
 
@@ -38,71 +41,89 @@ def options_for(location: str, shard: str, options: Mapping[str, Any]) -> Mappin
     return options if not is_local(location) and location.split("/")[:parts] == shard.split("/")[:parts] else {}
 
 
-def patterns_in(shards: Any) -> list[str]:
+def patterns_in(shards: Any, pipe: str = "TarSamples") -> list[str]:
+    """The `shards` argument of the pipe named `pipe`, as a list of strings."""
     if isinstance(shards, (str, os.PathLike)):
         shards = [shards]
     if not isinstance(shards, Iterable) or isinstance(shards, bytes):
-        raise TypeError(f"TarSamples' `shards` must be a path or URL, or a list of them, not {type(shards).__name__}.")
+        raise TypeError(f"{pipe}' `shards` must be a path or URL, or a list of them, not {type(shards).__name__}.")
     patterns = []
     for pattern in shards:
         if not isinstance(pattern, (str, os.PathLike)):
-            raise TypeError(f"TarSamples' `shards` must hold paths or URLs, but has a {type(pattern).__name__}.")
+            raise TypeError(f"{pipe}' `shards` must hold paths or URLs, but has a {type(pattern).__name__}.")
         patterns.append(text := os.fsdecode(pattern))
         if not text or "\0" in text:
-            raise ValueError("TarSamples' `shards` has a name that is empty or holds a null character.")
+            raise ValueError(f"{pipe}' `shards` has a name that is empty or holds a null character.")
         if text.startswith("pipe:"):
-            raise ValueError("TarSamples runs no `pipe:` commands. Give it URLs, such as s3://bucket/0.tar.")
-        _check_number(len(patterns))
+            raise ValueError(f"{pipe} runs no `pipe:` commands. Give it URLs, such as s3://bucket/train/.")
+        _check_number(len(patterns), pipe)
     # A set has another order in each process.
     return sorted(patterns) if isinstance(shards, (set, frozenset)) else patterns
 
 
-def _check_number(count: int) -> None:
+def _check_number(count: int, pipe: str) -> None:
     if count > MAX_SHARDS:
-        raise ValueError(f"TarSamples takes at most {MAX_SHARDS:,} shards, but `shards` stands for more.")
+        raise ValueError(f"{pipe} takes at most {MAX_SHARDS:,} shards, but `shards` stands for more.")
 
 
-def find_shards(patterns: list[str], options: Mapping[str, Any]) -> list[str]:
-    """The shards in the order given. Those of one folder or glob are sorted by name."""
+def find_shards(
+    patterns: list[str], options: Mapping[str, Any], suffixes: tuple[str, ...] = TAR_SUFFIXES, pipe: str = "TarSamples"
+) -> list[str]:
+    """The shards in the order given. Those of one folder or glob are sorted by name.
+
+    A folder is listed for the files that end in one of `suffixes`, which are in lower case, with the most usual first.
+    Each folder and glob must find a shard, but of globs that differ only in their suffix, one is enough.
+    """
     shards: list[str] = []
     for text in patterns:
         names: Iterable[str] = [text]
         if ("{" in text or "::" in text) and not (is_local(text) and os.path.exists(text)):
             names = pattern = Pattern(text)
-            _check_number(len(shards) + pattern.count())
+            _check_number(len(shards) + pattern.count(), pipe)
+        empty, found = [], set()
         for name in names:
-            shards += _shards_at(name, options)
-        _check_number(len(shards))
+            files = _shards_at(name, options, suffixes, pipe)
+            shards += files
+            if not files:
+                empty.append(name)
+            elif _WILDCARD.search(name):
+                found.add(_without_suffix(name))
+        for name in empty:
+            if _without_suffix(name) not in found:
+                raise FileNotFoundError(
+                    f"{pipe} finds no shards at {public_name(name)}. Of a folder it takes the files named like "
+                    f"0{suffixes[0]}. For subfolders or other names, give a glob such as 'data/**/*{suffixes[0]}'."
+                )
+        _check_number(len(shards), pipe)
     if not shards:
-        raise ValueError("TarSamples' `shards` is empty.")
+        raise ValueError(f"{pipe}' `shards` is empty.")
     return shards
 
 
-def _shards_at(name: str, options: Mapping[str, Any]) -> list[str]:
+def _without_suffix(name: str) -> str:
+    return re.sub(r"(?:\.[A-Za-z]\w*)+\Z", "", name)
+
+
+def _shards_at(name: str, options: Mapping[str, Any], suffixes: tuple[str, ...], pipe: str) -> list[str]:
     if name.startswith(("~", "file://")):
         name = os.path.expanduser(name.removeprefix("file://"))
     if is_http(name):
         if not (file_name := split_location(name)[1]) or "*" in file_name:
             raise ValueError(
-                f"TarSamples cannot list {public_name(name)}, since HTTP has no listings. "
-                "Name the shards, as in https://host/train-{000..127}.tar."
+                f"{pipe} cannot list {public_name(name)}, since HTTP has no listings. "
+                f"Name the shards, as in https://host/train-{{000..127}}{suffixes[0]}."
             )
         return [name]
     is_glob = _WILDCARD.search(name) is not None
-    if not is_glob and _TAR_NAME.search(name[-12:]):
+    if not is_glob and name.lower().endswith(suffixes):
         return [name]
     files = _local_files(name, is_glob) if is_local(name) else _remote_files(name, is_glob, options)
     if files is None:
         return [name]
     if not is_glob or name.endswith("*") or os.path.isdir(name):
-        files = [file for file in files if _TAR_NAME.search(file[-12:])]
+        files = [file for file in files if file.lower().endswith(suffixes)]
     # Hidden files include the `._0.tar` that macOS writes, and shards that are still being written.
-    if not (files := sorted(file for file in files if not split_location(file)[1].startswith("."))):
-        raise FileNotFoundError(
-            f"TarSamples finds no tar shards at {public_name(name)}. Of a folder it takes the files named like "
-            "0.tar or 0.tar.gz. For subfolders or other names, give a glob such as 'data/**/*.tar'."
-        )
-    return files
+    return sorted(file for file in files if not split_location(file)[1].startswith("."))
 
 
 def _local_files(name: str, is_glob: bool) -> list[str] | None:
