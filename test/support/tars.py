@@ -36,6 +36,24 @@ class Download(io.RawIOBase):
         return count
 
 
+class Remote:
+    """A `ByteSource` that notes which bytes are asked for."""
+
+    version = None
+
+    def __init__(self, path):
+        self.data = Path(path).read_bytes()
+        self.size = len(self.data)
+        self.reads, self.announced = [], []
+
+    def pread(self, size, offset):
+        self.reads.append((offset, offset + size))
+        return self.data[offset : offset + size]
+
+    def will_need(self, offset, size):
+        self.announced.append((offset, offset + size))
+
+
 def zstd(data):
     return pytest.importorskip("zstandard").ZstdCompressor(write_checksum=True).compress(data)
 
@@ -119,7 +137,7 @@ def archives(draw):
             for field, value in fields.items():
                 setattr(info, field, value)
             if not info.isreg():
-                info.name, info.size = "entry", 0
+                info.name, info.size, info.linkname = "entry", 0, members[0]["name"][:99]
             tar.addfile(info, io.BytesIO(noise(info.size, number)))
     return file.getvalue()
 

@@ -72,7 +72,7 @@ def test_a_scan_with_damage_is_not_remembered():
         TarSamples(".")
 
 
-@pytest.mark.parametrize("size", [5 * 3072, 5 * 3072 + 600])
+@pytest.mark.parametrize("size", [5 * 3072 + 1536, 5 * 3072 + 600])
 def test_a_shard_that_was_damaged_after_its_scan_keeps_its_count(size):
     expected = write_counted(".", [8, 2])
     before = TarSamples(".").fingerprint()

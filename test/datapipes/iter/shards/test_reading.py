@@ -11,7 +11,7 @@ import pytest
 from support.errors import all_text_of
 from support.resources import no_leaks
 from support.served_shards import keys, serve_folder, share, take_bytes_asked, write_counted
-from support.shards import payload, write_tar
+from support.shards import write_tar
 from support.stores import s3_bucket
 from torchdata.datapipes.__main__ import main
 from torchdata.datapipes.iter import TarSamples
@@ -165,7 +165,7 @@ def test_a_useless_index_costs_only_a_warning(request, index):
 DAMAGE = {
     "header": lambda data: data[: 12 * SAMPLE_BYTES + 1536] + b"junk" + data[12 * SAMPLE_BYTES + 1540 :],
     "cut in a member": lambda data: data[: 12 * SAMPLE_BYTES + 600],
-    "cut between members": lambda data: data[: 12 * SAMPLE_BYTES],
+    "cut between members": lambda data: data[: 12 * SAMPLE_BYTES + 1536],
 }
 
 
@@ -201,19 +201,3 @@ def test_a_missing_shard_is_an_error_without_credentials(request):
         with pytest.raises(error, match=r"/[01]\.tar") as caught:
             list(TarSamples(url, counts=counts, storage_options=options, on_error="warn"))
         assert "secret" not in all_text_of(caught.value)
-
-
-@pytest.mark.parametrize(
-    ("names", "phrase"),
-    [
-        ([f"{n}{ext}" for ext in (".jpg", ".cls") for n in range(20)], "samples fall apart"),
-        ([f"{kind}.{n}.jpg" for kind in ("cat", "dog") for n in range(20)], "made one sample"),
-    ],
-)
-def test_samples_that_fall_apart_or_merge_give_one_warning(names, phrase):
-    write_tar("0.tar", [(name, payload(name)) for name in names])
-    for _ in "scanned", "remembered":
-        with pytest.warns(UserWarning, match=phrase) as caught:
-            pipe = TarSamples(["0.tar", "0.tar"], shuffle=True)
-            list(pipe), list(pipe)
-        assert len(caught) == 1

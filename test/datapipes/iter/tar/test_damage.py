@@ -7,11 +7,14 @@ import tarfile
 from unittest import mock
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from support.resources import no_leaks
 from support.shards import checked_key, tar_bytes, write_shards
-from support.tars import COMPRESSORS, WAYS, Download, contents, events, noise, opened
+from support.tars import COMPRESSORS, WAYS, Download, Remote, contents, events, noise, opened
 from torchdata.datapipes.iter import IterableWrapper
+from torchdata.datapipes.iter.tar import shard_samples
 
 every_way = pytest.mark.parametrize("way", WAYS)
 NAMES = ["0.jpg", "0.json", "1.jpg", "1.json", "2.jpg", "2.json"]
@@ -55,6 +58,9 @@ DAMAGE = {
     "cut in data": (SOUND[: FOURTH + 700], 3, FOURTH + 512, "inside the member '1.json'"),
     "cut in padding": (SOUND[: FOURTH - 10], 3, FOURTH - 10, "inside its last member"),
     "cut in end marker": (SOUND[: END + 10], 6, END, "inside its end marker"),
+    "no end marker": (SOUND[:FOURTH], 3, FOURTH, "no end marker"),
+    "joined with cat": (SOUND + SOUND, 6, END, f"data follows at offset {len(SOUND)}"),
+    "zeroed member": (replaced(FOURTH, bytes(STRIDE)), 3, FOURTH, "tar --concatenate"),
     "cut after pax": (SOUND[:FOURTH] + pax(b"11 mtime=1\n"), 3, FOURTH + 1024, "inside a header"),
     "checksum": (replaced(FOURTH + 148, b"000001"), 3, FOURTH, "bad checksum"),
     "name": (replaced(FOURTH, b"7"), 3, FOURTH, "bad checksum"),
@@ -91,22 +97,6 @@ def test_sound_members_come_first_and_then_an_error_with_file_and_offset(tmp_pat
 
 
 @every_way
-@pytest.mark.parametrize(
-    ("data", "sound", "text"),
-    [
-        (SOUND[:FOURTH], 3, f"no end marker at offset {FOURTH}"),
-        (SOUND + SOUND, 6, f"data at offset {len(SOUND)}, after its end marker"),
-        (replaced(FOURTH, bytes(STRIDE)), 3, f"after its end marker at offset {FOURTH}"),
-    ],
-    ids=["no end marker", "joined with cat", "zeroed member"],
-)
-def test_a_doubtful_end_is_a_warning(tmp_path, data, sound, text, way):
-    count, kind, message = outcome(tmp_path, data, way)
-    assert (count, kind) == (sound, "warning")
-    assert text in message
-
-
-@every_way
 def test_a_name_at_the_limit_and_half_an_end_marker_are_fine(tmp_path, way):
     members = [("n" * 16_384, b"")]
     (tmp_path / "s.tar").write_bytes(tar_bytes(members).rstrip(b"\0").ljust(36 * 512, b"\0"))
@@ -134,6 +124,59 @@ def test_damage_after_the_first_compressed_part(tmp_path, compression, split, wa
         count, kind, _ = outcome(tmp_path, first + rest, way)
         assert kind == "ReadError"
         assert count >= min(split, END) // STRIDE
+
+
+CUT_READERS = {
+    "file": lambda path: opened([path]).load_from_tar().webdataset(),
+    "download": lambda path: opened([path], "download").load_from_tar().webdataset(),
+    "source": lambda path: shard_samples(str(path), Remote(path)),
+}
+
+
+def check_cuts(path, samples, pack, cuts, read, **options):
+    """Each cut gives the first of `samples`, whole, and then an error, unless it spares the end marker."""
+    members = [(f"{number}{extension}", data) for number, sample in enumerate(samples) for extension, data in sample]
+    data = tar_bytes(members, **options)
+    with tarfile.open(fileobj=io.BytesIO(data)) as tar:
+        tar.getmembers()
+        data = data[: tar.offset + 512]
+    path.write_bytes(data := COMPRESSORS[pack](data) if pack else data)
+
+    def files(sample):
+        return [(extension, file.read()) for extension, file in list(sample.items())[1:]]
+
+    expected = [("item", sample) for sample in samples]
+    assert events(read(path), files) == expected
+    for cut in sorted(cuts(len(data)), reverse=True):
+        os.truncate(path, cut)
+        *found, (kind, message) = events(read(path), files)
+        assert (kind, found) == ("ReadError", expected[: len(found)]), cut
+        assert path.name in message
+
+
+@pytest.mark.parametrize("pack", [None, "gz"])
+def test_a_shard_cut_at_every_byte_gives_whole_samples_and_then_an_error(tmp_path, pack):
+    samples = [[(".a", b""), (".b", bytes(512))], [(".a", b"1"), (".b", b"")]]
+    check_cuts(tmp_path / "s.tar", samples, pack, range, lambda path: shard_samples(str(path)))
+
+
+@settings(max_examples=100)
+@given(
+    sizes=st.lists(st.lists(st.sampled_from([0, 1, 511, 512, 1500]), min_size=1, max_size=3), min_size=1, max_size=4),
+    pack=st.sampled_from([None, None, None, *COMPRESSORS]),
+    reader=st.sampled_from(list(CUT_READERS)),
+    form=st.sampled_from([tarfile.PAX_FORMAT, tarfile.GNU_FORMAT]),
+    extension=st.sampled_from([".", ".猫", "." + "n" * 120]),
+    random=st.randoms(use_true_random=False),
+)
+def test_any_shard_cut_anywhere_gives_whole_samples_and_then_an_error(
+    tmp_path, sizes, pack, reader, form, extension, random
+):
+    def cuts(size):
+        return [*range(0, size, 512), *(random.randrange(size) for _ in range(5))]
+
+    samples = [[(f"{extension}{at}", noise(size, at)) for at, size in enumerate(sample)] for sample in sizes]
+    check_cuts(tmp_path / "s.tar", samples, pack, cuts, CUT_READERS[reader], format=form)
 
 
 def test_members_that_arrived_before_a_remote_file_failed_are_not_lost():

@@ -91,16 +91,12 @@ def test_sparse_members(gnu_tar, tmp_path, options, way):
 
 
 @every_way
-def test_links_are_skipped_with_one_warning(gnu_tar, tmp_path, way):
-    (tmp_path / "in/a.txt").write_bytes(b"text")
-    os.link(tmp_path / "in/a.txt", tmp_path / "in/b.txt")
-    os.symlink("a.txt", tmp_path / "in/c.txt")
-    with pytest.warns(UserWarning, match=r"made.* holds links.*b\.txt.*a\.txt.*--hard-dereference") as caught:
-        assert by_path(gnu_tar(), way) == {"a.txt": b"text"}
-    assert len(caught) == 1
-    assert by_path(gnu_tar("--dereference", "--hard-dereference"), way) == dict.fromkeys(
-        ["a.txt", "b.txt", "c.txt"], b"text"
-    )
+def test_links_of_gnu_tar(gnu_tar, tmp_path, way):
+    (tmp_path / "in/b.txt").write_bytes(b"text")
+    os.link(tmp_path / "in/b.txt", tmp_path / "in/c.txt")
+    os.symlink("b.txt", tmp_path / "in/a.txt")
+    options = ["--dereference", "--hard-dereference"] if way == "download" else []
+    assert by_path(gnu_tar(*options), way) == dict.fromkeys(["a.txt", "b.txt", "c.txt"], b"text")
 
 
 @pytest.mark.parametrize("compression", COMPRESSORS)

@@ -11,6 +11,7 @@ import resource
 import tarfile
 import tempfile
 import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
@@ -30,6 +31,12 @@ from torchdata.datapipes.iter.tar import streamed as streamed_module
 every_way = pytest.mark.parametrize("way", WAYS)
 LINES = b"one\ntwo\r\n\nthree"
 MEBIBYTE = 1 << 20
+
+
+@pytest.fixture(autouse=True)
+def own_spill_file(monkeypatch):
+    """Members that another test has left may hold one with pages of another size."""
+    monkeypatch.setattr(streamed_module, "_spill_files", weakref.WeakValueDictionary())
 
 
 @pytest.fixture(params=["file", "download", "download in pages"])

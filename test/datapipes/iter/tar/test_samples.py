@@ -3,17 +3,16 @@
 import io
 import pickle
 import random
-import tracemalloc
-from itertools import chain
+from itertools import chain, groupby
 from unittest import mock
 
 import pytest
 
-from support.shards import tar_bytes, write_tar
-from support.tars import WAYS, opened, settle
+from support.shards import payload, tar_bytes, write_tar
+from support.tars import WAYS, Remote, events, opened, settle
 from torchdata.datapipes.iter import IterableWrapper
 from torchdata.datapipes.iter.tar import ReadHistory, scan_shard, shard_samples
-from torchdata.datapipes.iter.tar.samples import SampleCheck
+from torchdata.datapipes.iter.tar import samples as samples_module
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -58,14 +57,6 @@ def test_a_shard_listed_twice_gives_its_samples_twice(tmp_path, way):
     assert layout(opened([path] * 3, way).load_from_tar().webdataset()) == [(f"{path}/a", ".jpg", ".json")] * 3
 
 
-def test_a_repeated_member_starts_another_sample_with_one_warning():
-    files = [("s/a.jpg", 1), ("s/a.json", 2), ("s/a.jpg", 3), ("s/a.json", 4), ("s/a.json", 5)]
-    with pytest.warns(UserWarning, match=r"'a\.jpg' twice in s\b") as caught:
-        samples = list(IterableWrapper(files).webdataset())
-    assert [list(sample.values()) for sample in samples] == [["s/a", 1, 2], ["s/a", 3, 4], ["s/a", 5]]
-    assert len(caught) == 1
-
-
 def test_paths_and_keys_leave_as_plain_strings(tmp_path):
     members = opened([write_tar(tmp_path / "s.tar", ["a.jpg"])]).load_from_tar(on_error="warn")
     assert type(pickle.loads(pickle.dumps(next(iter(members))[0]))) is str
@@ -79,58 +70,107 @@ def test_other_items_are_refused(item):
 
 
 def read_apart(paths):
-    return list(opened(paths).load_from_tar().webdataset())
+    return opened(paths).load_from_tar().webdataset()
 
 
 def read_fused(paths):
-    return list(chain.from_iterable(opened([]).load_from_tar()._samples_by_shard(opened(paths))))
+    return chain.from_iterable(opened([]).load_from_tar()._samples_by_shard(opened(paths)))
 
 
 def read_singly(paths):
     history = ReadHistory()
-    return [sample for path in paths for sample in shard_samples(path, history=history)]
+    return (sample for path in paths for sample in shard_samples(path, history=history))
 
 
 def scanned(paths):
-    history = ReadHistory()
-    return [offset for path in paths for offset in scan_shard(path, history=history).offsets]
+    return (key for path in paths for key in scan_shard(path).keys)
 
 
-every_reader = pytest.mark.parametrize("read", [read_apart, read_fused, read_singly, scanned])
+READERS = [read_apart, read_fused, read_singly]
+every_reader = pytest.mark.parametrize("read", [*READERS, scanned])
 PAIRS = [f"d/{number:03}.{extension}" for number in range(50) for extension in ("jpg", "json")]
 SPLIT = r"'.*0\.tar/d/\d+' after those of other samples.*tar --sort=name"
-MERGED = r"one sample, '.*0\.tar/cat', of \d+ files.*first dot.*cat_1\.jpg"
-DOUBTFUL = {
-    "directory order": (random.Random(0).sample(PAIRS, len(PAIRS)), SPLIT),
-    "images first": (PAIRS[::2] + PAIRS[1::2], SPLIT),
-    "appended label": ([*PAIRS, "d/005.txt"], SPLIT),
-    "dotted names": ([f"{kind}.{number}.jpg" for kind in ("cat", "dog") for number in range(10)], MERGED),
-    "very many members": (["cat.json", *(f"cat.{number}.jpg" for number in range(1000))], MERGED),
+UNSORTED = {
+    "directory order": random.Random(0).sample(PAIRS, len(PAIRS)),
+    "images first": PAIRS[::2] + PAIRS[1::2],
+    "appended label": [*PAIRS, "d/005.txt"],
 }
 SOUND = {
     "shuffled samples": [f"{n}.{extension}" for n in random.Random(0).sample(range(50), 50) for extension in "ab"],
     "optional members": ["a.jpg", "a.txt", "b.jpg", "c.txt", "c.jpg"],
-    "frames with a label": [f"{clip}.{part}" for clip in "ab" for part in ["cls", *(f"{n}.jpg" for n in range(64))]],
-    "a few views": [f"{thing}.{view}.png" for thing in "ab" for view in range(9)],
+    "frames with a label": [f"{clip}.{part}" for clip in "ab" for part in ["cls", *(f"{n}.jpg" for n in range(150))]],
+    "a few views": [f"{thing}.{view}.png" for thing in "ab" for view in range(100)],
+    "a key that comes again": ["a.jpg", "a.txt", "b.jpg", "a.txt", "a.jpg"],
     "one name in two folders": ["x/a.jpg", "x/b.jpg", "y/a.json"],
 }
 
 
+@pytest.mark.parametrize("read", READERS)
+@pytest.mark.parametrize("case", UNSORTED)
+def test_a_sample_that_returns_is_an_error_before_its_second_piece(tmp_path, read, case):
+    keys = []
+    with pytest.raises(ValueError, match=SPLIT):
+        for sample in read([write_tar(tmp_path / "0.tar", UNSORTED[case])]):
+            keys.append(sample["__key__"])
+    assert len(keys) == len(set(keys))
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+@pytest.mark.parametrize("source", [lambda path: None, Remote])
+@pytest.mark.parametrize("case", UNSORTED)
+def test_an_unsorted_shard_is_scanned_and_read_as_whole_samples(tmp_path, case, source, mode):
+    path, expected = write_tar(tmp_path / "0.tar", UNSORTED[case], mode), {}
+    for name in UNSORTED[case]:
+        expected.setdefault(name[:5], {})[name[5:]] = payload(name)
+    assert scan_shard(path, source(path))[:4] == (50, None, list(expected), True)
+    samples = list(shard_samples(path, source(path), gather=True))
+    assert [sample.pop("__key__") for sample in samples] == [f"{path}/{key}" for key in expected]
+    assert [{name: file.read() for name, file in sample.items()} for sample in samples] == list(expected.values())
+
+
+def test_no_sample_of_a_damaged_unsorted_shard_counts_as_whole(tmp_path):
+    (path := tmp_path / "0.tar").write_bytes(tar_bytes(UNSORTED["images first"])[: 80 * 1536])
+    with pytest.warns(UserWarning, match="no end marker"):
+        assert scan_shard(str(path), on_skip=lambda: None).samples == 0
+        assert list(shard_samples(str(path), gather=True, on_skip=lambda: None)) == []
+
+
 @every_reader
-@pytest.mark.parametrize("case", DOUBTFUL)
-def test_samples_that_fall_apart_or_merge_give_one_warning(tmp_path, read, case):
-    names, message = DOUBTFUL[case]
-    paths = [write_tar(tmp_path / f"{number}.tar", [(name, b"") for name in names]) for number in range(2)]
-    with pytest.warns(UserWarning, match=message) as caught:
-        read(paths)
-    assert len(caught) == 1
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["a.jpg", "a.json", "a.jpg"], r"0\.tar/a\.jpg' twice"),
+        ([f"cat.{number}.jpg" for number in range(101)], r"one sample, '.*0\.tar/cat', of 101 files.*cat_1\.jpg"),
+    ],
+)
+def test_samples_that_would_merge_are_an_error(tmp_path, read, names, message):
+    with pytest.raises(ValueError, match=message):
+        next(iter(read([write_tar(tmp_path / "0.tar", names)])))
+
+
+def test_a_name_that_comes_twice_in_an_unsorted_shard_is_an_error(tmp_path):
+    with pytest.raises(ValueError, match=r"d/005\.json' twice"):
+        scan_shard(write_tar(tmp_path / "0.tar", [*PAIRS, "d/005.json"]))
 
 
 @every_reader
 @pytest.mark.parametrize("case", SOUND)
-def test_sound_samples_give_none_even_in_shards_that_come_again(tmp_path, read, case):
+def test_sound_samples_pass_even_in_shards_that_come_again(tmp_path, read, case):
     one, two = (write_tar(tmp_path / f"{number}.tar", SOUND[case]) for number in range(2))
-    assert len(read([one, two, one, one])) == 4 * len({name.split(".")[0] for name in SOUND[case]})
+    assert sum(1 for _ in read([one, two, one, one])) == 4 * len(list(groupby(n.split(".")[0] for n in SOUND[case])))
+
+
+@every_reader
+def test_folders_named_like_meta_mean_what_they_do_to_webdataset(tmp_path, read):
+    webdataset = pytest.importorskip("webdataset.tariterators")
+    names = ["a.cls", "__meta__/a.json", "a.txt", "__a.b__", "__b.cls", "__c/d.cls", "e/__f__/g.cls", "./__h__/i.cls"]
+    path = write_tar(tmp_path / "0.tar", names)
+    with open(path, "rb") as file:
+        files = webdataset.tar_file_expander([{"url": path, "stream": file}])
+        theirs = [sample["__key__"].removeprefix("./") for sample in webdataset.group_by_keys(files)]
+    ours = [key if read is scanned else key["__key__"].removeprefix(f"{path}/") for key in read([path])]
+    assert ours == theirs
+    assert len(list(opened([path]).load_from_tar())) == len(names)
 
 
 def test_a_shard_is_checked_until_it_has_been_read_whole_and_again_once_it_changes(tmp_path):
@@ -138,28 +178,25 @@ def test_a_shard_is_checked_until_it_has_been_read_whole_and_again_once_it_chang
     history = ReadHistory()
     next(shard_samples(path, history=history))
     for expected in (50, 0):
-        with mock.patch.object(SampleCheck, "look_at") as look_at:
+        with mock.patch.object(samples_module, "_check") as check:
             list(shard_samples(path, history=history))
-        assert look_at.call_count == expected
-    write_tar(path, DOUBTFUL["images first"][0])
-    with pytest.warns(UserWarning, match=SPLIT):
-        list(shard_samples(path, history=history))
+        assert check.call_count == expected
+    write_tar(path, UNSORTED["images first"])
+    for _ in range(2):
+        settle(path)
+        with pytest.raises(ValueError, match=SPLIT):
+            list(shard_samples(path, history=history))
 
 
-@pytest.mark.parametrize("late", [4000, 52_000])
-def test_the_check_remembers_the_first_and_the_last_samples_in_bounded_memory(late):
-    files = chain(((f"s/{number}.jpg", None) for number in range(60_000)), [(f"s/{late}.json", None)])
-    tracemalloc.start()
-    with pytest.warns(UserWarning, match=f"'s/{late}' after"):
-        assert sum(1 for _ in IterableWrapper([]).webdataset().process_items(files)) == 60_001
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 4 << 20
+@pytest.mark.parametrize(("late", "noticed"), [(24, True), (500, False), (950, True)])
+def test_the_check_remembers_the_first_and_the_last_samples(monkeypatch, late, noticed):
+    monkeypatch.setattr(samples_module, "REMEMBERED", 100)
+    files = [*((f"s/{number}.jpg", None) for number in range(1000)), (f"s/{late}.json", None)]
+    assert (events(IterableWrapper(files).webdataset(), len)[-1][0] != "item") == noticed
 
 
-def test_a_signed_url_stays_out_of_the_warnings():
-    names = ["a.jpg", "a.jpg", "b.jpg", "a.txt", *DOUBTFUL["dotted names"][0]]
-    with pytest.warns(UserWarning, match=r"https://host/s\.tar") as caught:
+@pytest.mark.parametrize("names", [["a.jpg", "a.jpg"], ["a.jpg", "b.jpg", "a.txt"], [f"a.{n}.b" for n in range(101)]])
+def test_a_signed_url_stays_out_of_the_errors(names):
+    with pytest.raises(ValueError, match=r"https://host/s\.tar") as caught:
         grouped(("https://me:secret@host/s.tar?Credential=secret/x&Signature=secret", names))
-    assert len(caught) == 3
-    assert not any("secret" in str(warning.message) for warning in caught)
+    assert "secret" not in str(caught.value)

@@ -4,40 +4,21 @@ import gzip
 import os
 import tarfile
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from support.archives import given as given_stream
 from support.contract import plain
 from support.resources import no_leaks
 from support.shards import tar_bytes, write_tar
-from support.tars import archives, events, maybe_damaged, noise, opened, settle
+from support.tars import Remote, archives, events, maybe_damaged, noise, opened, settle
 from torchdata.datapipes.iter.tar import ReadHistory, scan_shard, shard_samples
 
-pytestmark = pytest.mark.filterwarnings("ignore:webdataset", "ignore:.*holds links")
 NAMES = [f"{number}.{extension}" for number in range(4) for extension in ("jpg", "json")]
 # Two members, each a header and 600 bytes of data.
 SAMPLE = 3072
-
-
-class Remote:
-    """A `ByteSource` that notes which bytes are asked for."""
-
-    version = None
-
-    def __init__(self, path):
-        self.data = Path(path).read_bytes()
-        self.size = len(self.data)
-        self.reads, self.announced = [], []
-
-    def pread(self, size, offset):
-        self.reads.append((offset, offset + size))
-        return self.data[offset : offset + size]
-
-    def will_need(self, offset, size):
-        self.announced.append((offset, offset + size))
 
 
 def local(path):
@@ -47,13 +28,14 @@ def local(path):
 either_way = pytest.mark.parametrize("way", [local, Remote])
 
 
-@settings(max_examples=60)
+@settings(max_examples=100)
 @given(data=maybe_damaged(), packed=st.booleans(), way=st.sampled_from([local, Remote]), tolerant=st.booleans())
 def test_samples_warnings_and_errors_are_those_of_the_chain(tmp_path, data, packed, way, tolerant):
     (path := tmp_path / "s.tar").write_bytes(gzip.compress(data) if packed else data)
-    files = opened([path], "file" if way is local else "download")
+    files = opened([path]) if way is local else given_stream(str(path), path.read_bytes())
     chain, skips = files.load_from_tar(on_error="warn" if tolerant else "raise"), []
     expected = events(next(chain._samples_by_shard(files)), plain)
+    assume(not any("is a link" in str(event) for event in expected))
     on_skip = (lambda: skips.append(1)) if tolerant else None
     assert events(shard_samples(str(path), way(path), on_skip=on_skip), plain) == expected
     assert len(skips) == chain._skipped
@@ -61,9 +43,10 @@ def test_samples_warnings_and_errors_are_those_of_the_chain(tmp_path, data, pack
     scanned = events((scan_shard(str(path), way(path), on_skip=on_skip) for _ in [0]), tuple)
     if expected and expected[-1][0] == "ReadError":
         assert scanned[-1][0] == "ReadError"
-    else:
-        count, offsets = scanned[-1][1]
-        assert count == sum(kind == "item" for kind, _ in expected)
+    elif not (expected and expected[-1][0].endswith("Error")):
+        count, offsets, keys, *_ = scanned[-1][1]
+        assert [f"{path}/{key}" for key in keys] == [sample["__key__"] for kind, sample in expected if kind == "item"]
+        assert count == len(keys)
         assert not (packed and offsets)
 
 
@@ -73,10 +56,12 @@ def test_any_range_gives_its_samples_and_touches_nothing_outside(tmp_path, data,
     (path := tmp_path / "s.tar").write_bytes(data)
     settle(path)
     path, history = str(path), ReadHistory()
-    whole = [plain(sample) for sample in shard_samples(path)]
-    count, offsets = scan_shard(path, way(path))
+    log = events(shard_samples(path), plain)
+    assume(all(kind == "item" for kind, _ in log))
+    whole = [sample for _, sample in log]
+    count, offsets, *_ = scan_shard(path, way(path))
     if offsets is None:
-        assert b"path=same.txt" in data
+        assert b"path=same.txt" in data or b"entry" in data
         return
     bounds = [*offsets, len(data)]
     for _ in range(4):

@@ -160,7 +160,7 @@ class Scanner:
         size, version = _local_stamp(shard) if source is None else (source.size, source.version)
         damage: list[bool] = []
         on_skip = (lambda: damage.append(True)) if self.tolerant else None
-        samples, offsets = scan_shard(shard, source, on_skip=on_skip, history=self.history)
+        samples, offsets, *_ = scan_shard(shard, source, on_skip=on_skip, history=self.history)
         return ShardIndex(size, samples, offsets, version), not damage
 
     def local_count(self, shard: str) -> Count:

@@ -8,7 +8,7 @@ import posixpath
 import re
 import struct
 import tarfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from tarfile import BLOCKSIZE, ENCODING
 from typing import Any, NamedTuple, Protocol
 from zlib import adler32
@@ -24,6 +24,8 @@ LISTING_BYTES = 8 << 20
 _PAX_TYPES = (tarfile.XHDTYPE, tarfile.XGLTYPE, tarfile.SOLARIS_XHDTYPE)  # type: ignore[attr-defined]
 _PAX_RECORD = re.compile(rb"(\d{1,20}) [^=]+=")
 _DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
+# The webdataset library passes over a top folder or file named like `__meta__`, but not over `./__meta__`.
+_is_metadata = re.compile(r"__[^/]*__(/|$)").match
 # The keywords of a global PAX header that change how later members are found or named.
 _LASTING_KEYWORDS = ("path", "size", "hdrcharset")
 
@@ -78,14 +80,18 @@ def key_length(path: str) -> int:
     return dot if dot > start else len(path)
 
 
-def _normalized(name: str) -> str:
+def normalized(name: str) -> str:
     return posixpath.normpath("/" + name).lstrip("/")
 
 
 def split_names(names: list[str]) -> tuple[list[str], list[str]]:
-    """The stems and the extensions of members' names. As in `tar -x`, no name leads out of the archive."""
+    """The stems and the extensions of members' names. As in `tar -x`, no name leads out of the archive.
+
+    A member that belongs to no sample gets no extension.
+    """
     joined = "\0" + "\0".join(names)
-    if "/" not in joined and "\\" not in joined and "\0." not in joined:
+    has_metadata = "\0__" in joined
+    if not (has_metadata or "/" in joined or "\\" in joined or "\0." in joined):
         # The usual case: no folders and no hidden files. Each name gives two parts if it has exactly one dot.
         parts = joined.replace(".", "\0.").split("\0")
         if len(parts) == 2 * len(names) + 1 and "." not in "".join(parts[1::2]):
@@ -94,16 +100,18 @@ def split_names(names: list[str]) -> tuple[list[str], list[str]]:
     last_folder = prefix = ""
     for name in names:
         cut = name.find(".")
-        if cut <= 0 or "/" in name or "\\" in name:
+        if has_metadata and _is_metadata(name):
+            cut = len(name := normalized(name))
+        elif cut <= 0 or "/" in name or "\\" in name:
             folder, _, file = name.rpartition("/")
             cut = file.find(".")
             if cut > 0 and "\\" not in file:
                 # Neighbours share their folder, and normalizing it is slow.
                 if folder != last_folder:
-                    last_folder, prefix = folder, _normalized(folder + "/x")[:-1]
+                    last_folder, prefix = folder, normalized(folder + "/x")[:-1]
                 name, cut = prefix + file, len(prefix) + cut
             else:
-                name = _normalized(name)
+                name = normalized(name)
                 cut = key_length(name)
         stems.append(name[:cut])
         extensions.append(name[cut:])
@@ -233,30 +241,26 @@ def is_end(archive: Archive, offset: int) -> bool:
     return not archive.pread(BLOCKSIZE, offset).strip(b"\0")
 
 
-def check_end(archive: Archive, offset: int) -> str | None:
-    """Read from the end of the last member to the end of the file. Returns a warning, if one is due."""
-    at, stray = offset, None
+def check_end(archive: Archive, offset: int) -> None:
+    """Raise unless an end marker lies at `offset`, with only zeros after it."""
+    at = offset
     # To the very end, because that is where a compressed stream has its checksum.
     while data := archive.pread(1 << 16, at):
-        if stray is None and data.count(0) < len(data):
-            stray = at + len(data) - len(data.lstrip(b"\0"))
+        if data.count(0) < len(data):
+            reason = (
+                f"a header is all zeros, as at the end of an archive, but data follows at offset "
+                f"{at + len(data) - len(data.lstrip(bytes(1)))}. Either it is damaged, or archives were joined with "
+                "`cat`: join them with `tar --concatenate`."
+            )
+            raise unreadable(archive.path, offset, reason)
         at += len(data)
     if archive.size < offset:
         raise cut_short(archive, archive.size, "its last member")
-    if at == 0:
-        raise unreadable(archive.path, 0, "it is empty. Download or write it again.")
     if at == offset:
-        return f"has no end marker at offset {offset}. It may be cut short, and its last sample may lack members."
+        reason = "it has no end marker, so it was cut short or its writer was never closed" if at else "it is empty"
+        raise unreadable(archive.path, offset, f"{reason}. Download or write it again.")
     if at < offset + BLOCKSIZE:
         raise cut_short(archive, offset, "its end marker")
-    if stray is None:
-        return None
-    if stray < offset + 2 * BLOCKSIZE:
-        raise unreadable(archive.path, offset, "a header is all zeros. It is damaged: download or write it again.")
-    return (
-        f"has data at offset {stray}, after its end marker at offset {offset}, and that data was not read. "
-        "Either it is damaged, or archives were joined with `cat`: join them with `tar --concatenate`."
-    )
 
 
 # Name, size, the byte that ends the size, checksum, type, and the first byte of the ustar prefix.
@@ -386,7 +390,7 @@ def scan(
             if size <= 512 and kept is not None and len(data := blocks[at + 512 : at + 512 + size]) == size:
                 kept[start] = data
             offset = start + (size + 511 & -512)
-    except (ValueError, IndexError, struct.error, OSError):
+    except (ValueError, IndexError, struct.error, OSError, tarfile.ReadError):
         # `read_header` meets the same trouble, and explains it.
         pass
     return offset
@@ -406,23 +410,30 @@ class Listing(NamedTuple):
     sizes: Sequence[int] = ()
     # A sparse file's full size and extents.
     sparse: tuple[int, list[tuple[int, int]]] | None = None
-    # Completes the sentence "The tar archive PATH ...".
-    warning: str | None = None
+    # Whether a link is a hard one, and its target.
+    link: tuple[bool, str] | None = None
     # Each member's data, if it has been read already.
     contents: Sequence[bytes] = ()
     # By their offsets, the labels and other tiny members that were read together with the headers.
     kept: Mapping[int, bytes] | None = None
+
+    @property
+    def name(self) -> str:
+        """That of the first member."""
+        return self.stems[0] + self.extensions[0]
+
+    def singles(self) -> Iterator["Listing"]:
+        """A listing of its own for each member."""
+        for stem, extension, offset, size in zip(self.stems, self.extensions, self.offsets, self.sizes, strict=True):
+            yield Listing(self.end, self.defaults, (stem,), (extension,), (offset,), (size,), self.sparse, self.link)
 
 
 def listing_of(archive: Archive, header: Header) -> Listing:
     """The listing of one member of any type."""
     info, end, defaults = header
     if info.islnk() or info.issym():
-        warning = (
-            f"holds links, which are skipped. The first is {info.name!r}, a link to {info.linkname!r}. "
-            "To store their contents, make the archive with `tar --dereference --hard-dereference`."
-        )
-        return Listing(end, defaults, warning=warning)
+        link = (info.islnk(), info.linkname)
+        return Listing(end, defaults, *split_names([info.name]), [info.offset], [0], link=link)
     if not info.isreg():
         return Listing(end, defaults)
     extents = extents_of(info)
@@ -465,9 +476,11 @@ def read_listing(
             if offset == stop or is_end(archive, offset):
                 if names:
                     break
-                if stop is not None and offset != stop:
+                if stop is None:
+                    check_end(archive, offset)
+                elif offset != stop:
                     raise _misplaced(archive, offset, stop)
-                return Listing(None, defaults, warning=check_end(archive, offset) if stop is None else None)
+                return Listing(None, defaults)
             header = read_header(archive, offset, defaults)
             if stop is not None and header.end > stop:
                 raise _misplaced(archive, offset, stop)
@@ -476,9 +489,9 @@ def read_listing(
             if names:
                 break
             raise
-        if names and (single.sparse or single.warning or header.end > near):
-            break
-        if single.sparse or single.warning or header.end > near:
+        if single.sparse or single.link or header.end > near:
+            if names:
+                break
             return single
         if single.stems:
             names.append(header.info.name)
@@ -486,3 +499,10 @@ def read_listing(
             sizes += single.sizes
         offset, defaults = header.end, header.defaults
     return Listing(offset, defaults, *split_names(names), offsets, sizes, kept=kept)
+
+
+def listings_of(archive: Archive) -> Iterator[Listing]:
+    """All listings of an archive that can be read in any order."""
+    listing = Listing(0, {})
+    while listing.end is not None:
+        yield (listing := read_listing(archive, archive.pread, listing.end, listing.defaults, 256))

@@ -3,8 +3,10 @@
 import os
 import re
 import sys
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
+from functools import partial
+from itertools import repeat, starmap
 from typing import Any, Literal
 
 from torch.utils.data import functional_datapipe
@@ -14,10 +16,9 @@ from torchdata.datapipes._base import Stage
 from torchdata.datapipes._io.pairs import type_names
 from torchdata.datapipes._io.sources import read_ahead_bytes
 from torchdata.datapipes._traits import Traits
-from torchdata.datapipes.iter.tar.reader import MODE_NAMES, ArchiveReader, Batch, Shard, ShardInfo
+from torchdata.datapipes.iter.tar.local import ReadHistory
+from torchdata.datapipes.iter.tar.reader import MODE_NAMES, Batch, Shard, ShardInfo
 from torchdata.datapipes.iter.tar.samples import member_path, samples_of
-from torchdata.datapipes.iter.tar.shard import ReadHistory
-from torchdata.datapipes.iter.tar.streamed import SpillFile
 from torchdata.datapipes.utils.lengths import declared_length
 from torchdata.datapipes.utils.topology import may_read_ahead
 
@@ -38,8 +39,8 @@ def _compression_in(mode: str) -> str | None:
 class _Shards:
     """The shards of one pass. Near the end of each, the next is taken from `items` and starts to be fetched."""
 
-    def __init__(self, items: Iterable[Any], datapipe: Any) -> None:
-        self._items, self._datapipe = iter(items), datapipe
+    def __init__(self, items: Iterable[Any], datapipe: Any, shard_of: Callable[[str, Any], Shard]) -> None:
+        self._items, self._datapipe, self._shard_of = iter(items), datapipe, shard_of
         # What was taken early: a shard, or the error that came in its place.
         self._next: Shard | Exception | None = None
         self._may_look_ahead: bool | None = None
@@ -51,7 +52,7 @@ class _Shards:
                 f"load_from_tar takes (path, binary stream) tuples, but got {type_names(item)}. "
                 "Open files with open_files(mode='b')."
             )
-        return Shard(os.fspath(item[0]), item[1])
+        return self._shard_of(os.fspath(item[0]), item[1])
 
     def __iter__(self) -> "_Shards":
         return self
@@ -79,9 +80,8 @@ class _Shards:
             else:
                 shard.will_need()
 
-    def looking_ahead(self, shard: Shard, batches: Generator[Batch, None, None]) -> Generator[Batch, None, None]:
-        """`batches`, which are those of `shard`."""
-        with closing(batches):
+    def batches(self, shard: Shard) -> Generator[Batch, None, None]:
+        with closing(shard.batches()) as batches:
             for batch in batches:
                 if self._next is None and _is_near_end(shard):
                     self._look_ahead()
@@ -90,9 +90,7 @@ class _Shards:
     def close(self) -> None:
         taken, self._next, self._may_look_ahead = self._next, None, False
         if isinstance(taken, Shard):
-            taken.stop_reading_ahead()
-            if hasattr(taken.stream, "close"):
-                taken.stream.close()
+            taken.close()
 
 
 def _is_near_end(shard: Shard) -> bool:
@@ -116,7 +114,7 @@ class TarArchiveLoader(Stage[tuple[str, StreamWrapper]]):
     [('shard.tar.gz/cat.txt', b'meow')]
 
     Members can be kept, shuffled, pickled and read in any order. Compression is found by content, unless `mode`
-    insists on one. `length` is what `len` reports. Folders are skipped, and so are links, with a warning.
+    insists on one. `length` is what `len` reports. Folders are skipped. A link gives its target's content.
 
     A damaged archive raises `tarfile.ReadError` with its path and the offset. With `on_error="warn"` that is a
     warning, and reading goes on with the next archive.
@@ -146,21 +144,17 @@ class TarArchiveLoader(Stage[tuple[str, StreamWrapper]]):
         self.length = length
         self.on_error = on_error
 
-    def _learnt(self) -> ReadHistory:
-        self._history = self._history or ReadHistory()
-        return self._history
-
     def _count_skip(self) -> None:
         self._skipped += 1
 
     def _shards(self, items: Iterable[Any]) -> Iterator[tuple[ShardInfo, Generator[Batch, None, None]]]:
         on_skip = self._count_skip if self.on_error == "warn" else None
-        reader = ArchiveReader(
-            self._learnt().index, SpillFile(), mode=_compression_in(self.mode), on_skip=on_skip, eager=bool(on_skip)
-        )
-        with closing(_Shards(items, self.datapipe)) as shards:
+        self._history = self._history or ReadHistory()
+        mode = _compression_in(self.mode)
+        shard_of = partial(Shard, history=self._history, mode=mode, on_skip=on_skip, eager=bool(on_skip))
+        with closing(_Shards(items, self.datapipe, shard_of)) as shards:
             for shard in shards:
-                yield shard.info, shards.looking_ahead(shard, reader.batches(shard))
+                yield shard.info, shards.batches(shard)
 
     def _members_by_shard(self, items: Iterable[Any]) -> Iterator[Iterator[tuple[str, StreamWrapper]]]:
         """One iterator of (path, member) pairs for each of `items`. Exhaust each before asking for the next."""
@@ -178,17 +172,15 @@ class TarArchiveLoader(Stage[tuple[str, StreamWrapper]]):
                     if any(batch.extensions):
                         previous = shard.folder
                     paths = [f"{shard.folder}{s}{e}" for s, e in zip(batch.stems, batch.extensions, strict=True)]
-                    if not plain:
-                        paths = [member_path(path, shard) for path in paths]
+                    if not plain or "\0__" in "\0".join(("", *batch.stems)):
+                        paths = list(map(member_path, paths, repeat(None if plain else shard), batch.extensions))
                     yield from zip(paths, batch.members, strict=True)
 
-        for shard, batches in self._shards(items):
-            yield members(shard, batches)
+        yield from starmap(members, self._shards(items))
 
     def _samples_by_shard(self, items: Iterable[Any]) -> Iterator[Iterator[dict[str, Any]]]:
         """The same for the samples that `webdataset` would make of the members."""
-        for shard, batches in self._shards(items):
-            yield samples_of(shard, batches, self._learnt().checked)
+        yield from starmap(samples_of, self._shards(items))
 
     def declare_traits(self) -> Traits:
         total = None if self.length == -1 else self.length

@@ -1,16 +1,15 @@
-"""A plain local tar, read by position through a bounded number of descriptors, and an index of its members.
+"""A plain local tar, read by position through a bounded number of descriptors, and a memory of its members.
 
 Nothing here takes a lock or uses a file position, so any thread and any forked process may read.
 """
 
 import io
+import marshal
 import os
 import stat
-import sys
 import tarfile
 import time
 import weakref
-from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -63,6 +62,8 @@ class _TarShard:
         self.stamp = stamp
         self.size, self.modified_ns, _ = stamp
         self._descriptor: _Descriptor | None = None
+        # Unlike the time of the last write, this cannot be set back. It is known once the file is open.
+        self.changed_ns = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _TarShard, (self.path, self.location, self.stamp)
@@ -79,8 +80,9 @@ class _TarShard:
         except OSError as error:
             reason = f"it cannot be opened again ({error}). Keep a shard until its members have been read."
             raise unreadable(self.path, offset, reason) from error
-        if _stamp(os.fstat(descriptor.number)) != self.stamp:
+        if _stamp(status := os.fstat(descriptor.number)) != self.stamp:
             raise self._changed(offset)
+        self.changed_ns = status.st_ctime_ns
         os.set_blocking(descriptor.number, True)
         self._descriptor = descriptor
         _open_shards[weakref.ref(self, partial(_open_shards.pop, default=None))] = None
@@ -88,10 +90,6 @@ class _TarShard:
 
     def descriptor(self) -> _Descriptor:
         return self._descriptor or self._open()
-
-    def status(self) -> os.stat_result:
-        descriptor = self.descriptor()
-        return os.fstat(descriptor.number)
 
     def read_exactly(self, size: int, offset: int, or_fewer: bool = False) -> bytes:
         # Every member is read through this, so it calls no other method.
@@ -132,7 +130,7 @@ def local_shard(path: str, file: object) -> _TarShard | None:
         return None
     shard = _TarShard(path, os.path.realpath(os.fsdecode(raw.name)), _stamp(status))
     try:
-        shard.status()
+        shard.descriptor()
     except tarfile.ReadError:
         return None
     return shard
@@ -146,91 +144,58 @@ LISTING_MEMBERS = 64
 _LONG_AFTER_BYTES, _LONG_LISTING_MEMBERS = 4 << 20, 256
 # File times are coarse: a shard written this recently could be written again and keep its time.
 SETTLE_SECONDS = 2
-# The tuples and dictionary entries around a listing, or around a shard's listings.
+# The objects and dictionary entries around a listing, or around a shard's listings.
 _OVERHEAD_BYTES = 512
 
-# A listing with its names joined and its numbers in arrays.
-_Packed = tuple[Any, ...]
+
+class _Budget:
+    used = 0
+
+    def admits(self, size: int) -> bool:
+        self.used += size + _OVERHEAD_BYTES
+        return self.used <= MAX_INDEX_BYTES
 
 
-def _pack(listing: Listing) -> tuple[_Packed, int]:
-    """The listing in a compact form, and the bytes that this takes."""
-    columns = (
-        "\0".join(listing.stems),
-        "\0".join(listing.extensions),
-        array("q", listing.offsets),
-        array("q", listing.sizes),
-    )
-    size = _OVERHEAD_BYTES + sum(map(sys.getsizeof, (*columns, listing.warning, *listing.defaults.values())))
-    return (listing.end, listing.defaults, *columns, listing.sparse, listing.warning), size + (
-        128 * len(listing.sparse[1]) if listing.sparse else 0
-    )
+class Known:
+    """What is known of one version of one shard. It keeps listings as far as `budget` allows."""
 
-
-def _unpack(packed: _Packed) -> Listing:
-    end, defaults, stems, extensions, offsets, *rest = packed
-    if not offsets:
-        return Listing(end, defaults, (), (), offsets, *rest)
-    return Listing(end, defaults, stems.split("\0"), extensions.split("\0"), offsets, *rest)
-
-
-class _ShardIndex:
-    """The listings of one version of one shard, by the offset of their first header."""
-
-    def __init__(self, version: object) -> None:
-        self.version = version
-        self.listings: dict[int, _Packed] = {}
-        self.size = 0
-
-
-class Index:
-    """Where the members of local shards are, so that later passes read no headers.
-
-    Once full it keeps what it has: epochs go in circles, so eviction would lose it all.
-    """
-
-    def __init__(self) -> None:
-        self._shards: dict[str, _ShardIndex] = {}
-        self.size = 0
-
-    def _known(self, shard: _TarShard, changed_ns: int) -> _ShardIndex | None:
-        version = (shard.stamp, changed_ns)
-        known = self._shards.get(shard.location)
-        if known is not None:
-            if known.version == version:
-                return known
-            self.size -= known.size
-            self._shards.pop(shard.location, None)
-        if abs(time.time() - shard.modified_ns / 1e9) < SETTLE_SECONDS:
-            return None
-        known = _ShardIndex(version)
-        if not self._admit(known, _OVERHEAD_BYTES + sys.getsizeof(shard.location)):
-            return None
-        self._shards[shard.location] = known
-        return known
-
-    def _admit(self, known: _ShardIndex, size: int) -> bool:
-        if self.size + size > MAX_INDEX_BYTES:
-            return False
-        self.size += size
-        known.size += size
-        return True
+    def __init__(self, budget: _Budget | None = None) -> None:
+        self._budget = budget
+        # By the offset of their first header, and marshalled, which is compact and quick to undo.
+        self._listings: dict[int, bytes] = {}
+        # Whether all its samples have been found whole.
+        self.is_checked = False
 
     def listings(self, shard: _TarShard, start: int, stop: int | None) -> Iterator[Listing]:
         """The listings of `shard` between two offsets: from memory, or else read when they are asked for."""
-        known = self._known(shard, shard.status().st_ctime_ns)
         listing = Listing(start, {})
         while (offset := listing.end) is not None and offset != stop:
-            packed = None if known is None else known.listings.get(offset)
-            if packed is not None and (stop is None or (packed[0] is not None and packed[0] <= stop)):
-                listing = _unpack(packed)
+            if packed := self._listings.get(offset):
+                listing = Listing(*marshal.loads(packed))
             else:
                 is_long = offset - start >= _LONG_AFTER_BYTES
                 count = _LONG_LISTING_MEMBERS if is_long else LISTING_MEMBERS
                 with shard.unchecked() as pread:
                     listing = read_listing(shard, pread, offset, listing.defaults, count, stop, {} if is_long else None)
-                if known is not None and packed is None and (stop is None or listing.end is not None):
-                    packed, size = _pack(listing)
-                    if self._admit(known, size):
-                        known.listings[offset] = packed
+                # Without `kept`, the last field.
+                if self._budget and self._budget.admits(len(packed := marshal.dumps(listing[:-1], 2))):
+                    self._listings[offset] = packed
             yield listing
+
+
+class ReadHistory:
+    """Remembers local shards, so that later passes read no headers. Keep one for each pipe and process, unpickled.
+
+    Once full it keeps what it has: epochs go in circles, so eviction would lose it all.
+    """
+
+    def __init__(self) -> None:
+        self._shards: dict[object, Known] = {}
+        self._budget = _Budget()
+
+    def of(self, shard: _TarShard, start: int, stop: int | None) -> Known:
+        version = (shard.location, shard.stamp, shard.changed_ns, start, stop)
+        is_settled = abs(time.time() - shard.modified_ns / 1e9) >= SETTLE_SECONDS
+        if version not in self._shards and is_settled and self._budget.admits(len(shard.location)):
+            self._shards[version] = Known(self._budget)
+        return self._shards.get(version) or Known()

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from torchdata.datapipes._io.redaction import shown_key
+from torchdata.datapipes.iter.tar.headers import unreadable
 
 
 class Source(Protocol):
@@ -38,6 +39,16 @@ class _TarBytes:
 
     def read_exactly(self, size: int, offset: int) -> bytes:
         return self._data[offset : offset + size]
+
+
+class MissingTarget:
+    """A link whose file is not to be had. Reading it is an error, so an archive is of use to those who do not."""
+
+    def __init__(self, path: str, reason: str) -> None:
+        self._path, self._reason = path, reason
+
+    def read_exactly(self, size: int, offset: int) -> bytes:
+        raise unreadable(self._path, offset, self._reason)
 
 
 class _TarSparseFile:

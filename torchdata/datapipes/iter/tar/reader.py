@@ -6,9 +6,10 @@ import tarfile
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
-from functools import partial
-from itertools import repeat
+from contextlib import ExitStack, closing
+from itertools import chain, repeat
+from operator import add
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from torch.utils.data.datapipes.utils.common import StreamWrapper
@@ -26,56 +27,39 @@ from torchdata.datapipes.iter.tar.headers import (
     in_member,
     is_plain_header,
     listing_of,
+    listings_of,
     padded,
-    read_listing,
-    read_whole,
     split_names,
     unreadable,
 )
-from torchdata.datapipes.iter.tar.local import Index, _TarShard, local_shard
-from torchdata.datapipes.iter.tar.member import Source, _TarBytes, _TarMember, _TarSparseFile
+from torchdata.datapipes.iter.tar.links import link_targets
+from torchdata.datapipes.iter.tar.local import Known, ReadHistory, _TarShard, local_shard
+from torchdata.datapipes.iter.tar.member import MissingTarget, Source, _TarBytes, _TarMember, _TarSparseFile
 from torchdata.datapipes.iter.tar.read_ahead import ReadAhead
-from torchdata.datapipes.iter.tar.streamed import (
-    LazyContent,
-    SpillFile,
-    StreamedArchive,
-    buffered_listing,
-    content_of,
-)
+from torchdata.datapipes.iter.tar.streamed import CopiedArchive, LazyContent, SourceFile, StreamedArchive, content_of
 
 # For each compression, its name in a mode of `tarfile.open`.
 MODE_NAMES = {None: "tar", "gzip": "gz", "bz2": "bz2", "xz": "xz", "zstd": "zst"}
-# So that `buffered_listing` finds many members. Damage in these bytes is still reported only once it is reached.
+# So that many members are listed at a time. Damage in these bytes is still reported only once it is reached.
 _BUFFER_BYTES = 1 << 18
 
 
 class ShardInfo:
-    """What is learnt about an archive while it is read. An archive that is read twice has two of these."""
+    """What grouping members into samples needs to know of an archive. One that is read twice has two of these."""
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, path: str, known: Known | None = None) -> None:
         # What goes before a member's name in its path.
         self.folder = os.path.normpath(os.path.join(path, "x"))[:-1]
+        self.known = known or Known()
         # The key of the last sample before damage, which may have had more members.
         self.cut_key: str | None = None
-        # False once it is known that a reader cannot start at every member.
-        self.is_seekable = True
-        # A hash of a local file's place and version, and of the part of it that is read.
-        self.identity: int | None = None
 
 
 class Batch(NamedTuple):
     stems: Sequence[str]
     extensions: Sequence[str]
-    # Each member as a stream; from `ArchiveReader.offsets`, the offset at which it begins.
+    # Each member as a stream; in a scan, the offset at which it begins.
     members: list[Any]
-
-
-def _unwrapped(stream: Any) -> Any:
-    # The exact type, since a subclass may change what is read.
-    while type(stream) is StreamWrapper:
-        stream = stream.file_obj
-    return stream
 
 
 def _batch(folder: str, listing: Listing, sources: Iterable[Source], offsets: Iterable[int]) -> Batch:
@@ -88,17 +72,6 @@ def _batch(folder: str, listing: Listing, sources: Iterable[Source], offsets: It
     return Batch(listing.stems, listing.extensions, members)
 
 
-def _with_members(path: str, listings: Iterator[Listing]) -> Iterator[Listing]:
-    """The listings that hold members. Of the others, the first link and the end may give a warning."""
-    warned = False
-    for listing in listings:
-        if listing.stems:
-            yield listing
-        elif listing.warning and (listing.end is None or not warned):
-            warned = True
-            warnings.warn(f"The tar archive {path} {listing.warning}", stacklevel=1)
-
-
 def _head_of(archive: Archive) -> bytes:
     head = archive.pread(HEAD_BYTES, 0)
     if len(head) < HEAD_BYTES:
@@ -107,95 +80,149 @@ def _head_of(archive: Archive) -> bytes:
     return head
 
 
-class Shard:
-    """One archive's stream, of which the bytes from `start` to `stop` are to be read."""
+def _gathered(listings: Iterable[Listing]) -> Iterator[Listing]:
+    """One listing for each member, with those of a sample together, in the order in which the samples begin."""
+    samples: dict[str, list[Listing]] = {}
+    for listing in listings:
+        for single in listing.singles():
+            samples.setdefault(single.stems[0].replace("\\", "/"), []).append(single)
+    for singles in samples.values():
+        yield from singles
 
-    def __init__(self, path: str, stream: Any, start: int = 0, stop: int | None = None) -> None:
-        self.info, self.stream = ShardInfo(path), stream
-        self._path, self._start, self._stop = shown(path), start, stop
-        self._local: _TarShard | None = None
-        self._read_ahead: ReadAhead | None = None
+
+class Shard:
+    """One archive's stream, of which the bytes from `start` to `stop` are to be read.
+
+    `mode` is the compression to insist on, if any, as a value of `MODE_NAMES`. With `on_skip`, damage ends the archive
+    with a warning and a call of `on_skip`. With `eager`, no member is given out before all its bytes are there. With
+    `gather`, the members of a sample come together, wherever they are stored.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        stream: Any,
+        history: ReadHistory | None = None,
+        *,
+        mode: str | None = None,
+        on_skip: Callable[[], None] | None = None,
+        eager: bool = False,
+        gather: bool = False,
+        start: int = 0,
+        stop: int | None = None,
+    ) -> None:
+        self._path, self._stream, self._start, self._stop = shown(path), stream, start, stop
+        self._mode, self._on_skip, self._eager, self._gather = mode, on_skip, eager, gather
+        self._take(stream)
+        self.info = ShardInfo(path, history.of(self._local, start, stop) if history and self._local else None)
         # How far the file has been read, as it is stored. That depends on neither timing nor the cache.
-        self.position = 0
+        self.position = start
+        # False once it is known that a reader cannot start at every member.
+        self.is_seekable = not gather
+        # How far a scan has come in the uncompressed archive.
+        self.scanned = 0
+
+    def _take(self, file: Any) -> None:
+        # The exact type, since a subclass may change what is read.
+        while type(file) is StreamWrapper:
+            file = file.file_obj
+        self._file = file
+        self._local = local = local_shard(self._path, file)
+        self._read_ahead = local and ReadAhead(local.descriptor(), min(local.size, self._stop or local.size))
         # The file's size. It is `sys.maxsize` if its store does not tell, and None for a stream of unknown origin.
-        self.size: int | None = None
+        self.size = local.size if local else None
+        # Where the archive begins in the stream, if that can seek.
+        self._origin = 0 if local else None
 
     def will_need(self) -> None:
         """Start fetching the first bytes, before the archive's turn has come."""
-        if source := source_of(self.stream):
+        if source := source_of(self._stream):
             source.will_need(0, read_ahead_bytes() // 2)
-        # The same error is met again, and raised, in its turn.
-        with suppress(OSError, ValueError):
-            self._find_local(_unwrapped(self.stream))
-        if self._read_ahead is not None:
+        if self._read_ahead:
             self._read_ahead.will_need(0, LISTING_BYTES)
 
-    def stop_reading_ahead(self) -> None:
-        if self._read_ahead is not None:
+    def _wait_for(self, size: int) -> None:
+        if self._read_ahead:
+            self._read_ahead.wait_for(self.position, size)
+
+    def close(self) -> None:
+        """For a shard whose turn never comes."""
+        if self._read_ahead:
             self._read_ahead.close()
-        self._local = self._read_ahead = None
+        if hasattr(self._stream, "close"):
+            self._stream.close()
 
-    def _find_local(self, file: Any) -> None:
-        if self._local is None and (local := local_shard(self._path, file)):
-            self._read_ahead = ReadAhead(local.descriptor(), min(local.size, self._stop or local.size))
-            self._local, self.size = local, local.size
-            self.info.identity = hash((local.location, local.stamp, self._start, self._stop))
+    def _open(self) -> tuple[Archive, Iterable[Listing]]:
+        """The uncompressed archive, and its listings."""
+        if isinstance(opened := self._file, tarfile.TarFile):
+            if can_seek(opened.fileobj):
+                opened.fileobj.seek(0)
+                self._mode = None
+                self._take(opened.fileobj)
+            else:
+                # Its first header cannot be read again. The offset is still 0 if that was the end marker.
+                streamed = StreamedArchive(self._path, opened.fileobj.read, opened.fileobj.tell())
+                if not (first := opened.offset and opened.next()):
+                    return streamed, ()
+                listing = listing_of(streamed, Header(first, opened.offset, dict(opened.pax_headers or {})))
+                return streamed, chain([listing], streamed.listings(listing))
+        archive = self._local or self._streamed()
+        if self._start == 0 and self._stop != 0:
+            archive = self._unpacked(archive)
+        if isinstance(archive, _TarShard):
+            return archive, self._followed(self.info.known.listings(archive, self._start, self._stop))
+        if self._gather:
+            return (copy := CopiedArchive(archive)), listings_of(copy)
+        listings = archive.listings(Listing(self._start, {}))
+        return archive, self._followed(listings) if self.is_seekable else listings
 
-    def open(self, index: Index, mode: str | None) -> tuple[_TarShard | StreamedArchive, Iterator[Listing]]:
-        """The uncompressed archive, and those of its listings that hold members."""
-        path, file = self._path, _unwrapped(self.stream)
-        if isinstance(file, tarfile.TarFile):
-            opened, file, mode = file, _unwrapped(file.fileobj), None
-            if not can_seek(file):
-                # Its first header cannot be read again.
-                streamed = StreamedArchive(path, file.read, file.tell())
-                return streamed, _with_members(path, self._streamed_listings(streamed, opened))
-            file.seek(0)
+    def _followed(self, listings: Iterable[Listing]) -> Iterator[Listing]:
+        """The listings of a plain archive, with `position` and read-ahead keeping up with them."""
+        # Also where the headers are remembered: the members will be read, in whatever order.
+        self._wait_for(LISTING_BYTES)
+        for listing in listings:
+            self.position = listing.end or self.position
+            yield listing
+            self._wait_for(LISTING_BYTES)
+
+    def _streamed(self) -> StreamedArchive:
+        file = self._file
         if getattr(file, "closed", False):
-            raise ValueError(f"load_from_tar got {path} already closed. Open it anew for each pass.")
+            raise ValueError(f"load_from_tar got {self._path} already closed. Open it anew for each pass.")
         if not hasattr(file, "read") or is_text(file):
             raise TypeError(
-                f"load_from_tar needs a binary stream, but {path} came with a {type(file).__name__}. "
+                f"load_from_tar needs a binary stream, but {self._path} came with a {type(file).__name__}. "
                 "Open files with open_files(mode='b')."
             )
-        self._find_local(file)
-        archive = self._local or self._streamed(file)
-        if self._start == 0 and self._stop != 0:
-            archive = self._unpacked(archive, file, mode)
-        if isinstance(archive, _TarShard):
-            return archive, _with_members(path, self._local_listings(archive, index))
-        return archive, _with_members(path, self._streamed_listings(archive))
-
-    def _streamed(self, file: Any) -> StreamedArchive:
+        self._origin = file.tell() if can_seek(file) else None
         if self._start:
             file.seek(self._start)
-        archive = partial(StreamedArchive, self._path, position=self._start, stop=self._stop)
         # `read1` gives what is at hand, where a large `read` would wait for more, and lose it all if the stream fails.
         # But one from a base class would bypass what a subclass does in `read`.
         owner = next((cls for cls in type(file).__mro__ if "read" in vars(cls)), object)
         has_read1 = "read1" in vars(owner) and "read" not in getattr(file, "__dict__", ())
-        read = file.read1 if has_read1 else file.read
         if source := source_of(file):
             self.size = sys.maxsize if source.size is None else source.size
-            # Full buffers, so that `position` does not depend on how the bytes happen to arrive.
-            return archive(read, ahead=_BUFFER_BYTES, fills=True)
-        return archive(read, ahead=_BUFFER_BYTES if has_read1 else 0)
+        read, ahead = file.read1 if has_read1 else file.read, _BUFFER_BYTES if has_read1 or source else 0
+        # Full buffers from a source, so that `position` does not depend on how the bytes happen to arrive.
+        return StreamedArchive(self._path, read, self._start, self._stop, ahead=ahead, fills=bool(source))
 
-    def _unpacked(
-        self, archive: _TarShard | StreamedArchive, file: Any, mode: str | None
-    ) -> _TarShard | StreamedArchive:
-        """`archive` without its compression, if it has one. A file of another known format is refused by name."""
-        path, head = self._path, _head_of(archive)
-        if mode is None and is_plain_header(head):
-            return archive
-        compression = compression_of(head)
-        found = MODE_NAMES.get(compression, compression)
-        if compression:
+    def _unpacked(self, stored: _TarShard | StreamedArchive) -> _TarShard | StreamedArchive:
+        """`stored` without its compression, if it has one. A file of another known format is refused by name."""
+        path, archive, head = self._path, stored, _head_of(stored)
+        if self._mode is None and is_plain_header(head):
+            return stored
+
+        def read(size: int) -> bytes:
+            self._wait_for(size)
+            self.position += len(data := stored.pread(size, self.position))
+            return data
+
+        if compression := compression_of(head):
             if self._stop is not None:
                 raise unreadable(path, 0, "it is compressed, so it cannot be read in parts. Index it again.")
-            self.info.is_seekable = False
-            read = archive.pread if isinstance(archive, StreamedArchive) else lambda size, _: file.read(size)
-            chunks = unpack(_PackedFile(self, read), compression, path)
+            self.is_seekable = False
+            chunks = unpack(SimpleNamespace(read=read), compression, path)
             archive = StreamedArchive(
                 f"{path} (decompressed)", lambda size: next(chunks, b""), ahead=_BUFFER_BYTES, fills=True
             )
@@ -206,130 +233,89 @@ class Shard:
         if head and head.isascii() and b"\0" not in head:
             reason = "it is not a tar archive: it begins with text, as an error message does. Look at its contents."
             raise unreadable(archive.path, 0, reason)
-        if mode not in (None, found):
-            raise unreadable(path, 0, f"its format is {found!r}, but `mode` asks for {mode!r}. Use mode='r:*'.")
+        if self._mode not in (None, found := MODE_NAMES.get(compression, compression)):
+            raise unreadable(path, 0, f"its format is {found!r}, but `mode` asks for {self._mode!r}. Use mode='r:*'.")
         return archive
 
-    def wait_for(self, offset: int, size: int) -> None:
-        if (read_ahead := self._read_ahead) is not None:
-            read_ahead.wait_for(offset, size)
+    def _link_targets(self, archive: Archive) -> tuple[Archive, dict[int | None, Listing | None] | None]:
+        """An archive in which the targets of the links can be read, and where they are, if there is such a one."""
+        if self._start or self._stop is not None:
+            raise unreadable(self._path, self._start, "it has links, so it cannot be read in parts. Index it again.")
+        if not isinstance(archive, StreamedArchive):
+            return archive, link_targets(archive)
+        # The targets have gone by, so the archive is read again from its start.
+        with ExitStack() as stack:
+            if source := source_of(again := self._file):
+                again = SourceFile(source)
+            elif self._origin is not None:
+                stack.callback(again.seek, again.tell())
+                again.seek(self._origin)
+            else:
+                return archive, None
+            copy, _ = Shard(self._path, again, gather=True)._open()
+            return copy, link_targets(copy)
 
-    def _local_listings(self, shard: _TarShard, index: Index) -> Iterator[Listing]:
-        # Also where the index spares reading the headers: the members will be read, in whatever order.
-        self.wait_for(self._start, LISTING_BYTES)
-        for listing in index.listings(shard, self._start, self._stop):
-            self.position = listing.end or self.position
-            yield listing
-            self.wait_for(self.position, LISTING_BYTES)
+    def _files(self, archive: Archive, listings: Iterable[Listing]) -> Iterator[tuple[Any, Listing]]:
+        """Each listing that has members, with what holds their bytes. A link stands for its target."""
+        links = None
+        for listing in _gathered(listings) if self._gather else listings:
+            if not listing.link:
+                if listing.stems:
+                    yield archive, listing
+                continue
+            self.is_seekable = False
+            holder, targets = links = links or self._link_targets(archive)
+            if target := targets and targets.get(listing.end):
+                yield holder, target._replace(stems=listing.stems, extensions=listing.extensions)
+            elif targets is None or listing.end in targets:
+                why = "which a stream that cannot seek has no way to reach" if targets is None else "which it lacks"
+                reason = (
+                    f"{listing.name!r} is a link to {listing.link[1]!r}, {why}. To store files in place of links, make "
+                    "the archive with `tar --dereference --hard-dereference`."
+                )
+                if self._eager and listing.extensions[0]:
+                    raise in_member(unreadable(self._path, listing.offsets[0], reason), listing.name)
+                yield MissingTarget(self._path, reason), listing._replace(sizes=[1])
 
-    def _streamed_listings(self, archive: StreamedArchive, opened: tarfile.TarFile | None = None) -> Iterator[Listing]:
-        listing, is_packed = Listing(self._start, {}), not self.info.is_seekable
-        if opened is not None:
-            # Still at 0 if the first header was the end marker.
-            first = opened.next() if opened.offset else None
-            if first is None:
-                return
-            yield (listing := listing_of(archive, Header(first, opened.offset, dict(opened.pax_headers or {}))))
-        while (offset := listing.end) is not None:
-            ready = None if listing.defaults else buffered_listing(archive, offset)
-            listing = ready or read_listing(archive, archive.pread, offset, listing.defaults, 1, self._stop)
-            if not is_packed:
-                self.position = listing.end or offset
-            yield listing
+    def batches(self, *, scan: bool = False) -> Generator[Batch, None, None]:
+        """The members, or for a `scan` their offsets. The stream is closed as soon as nothing needs it."""
+        batches = self._batches(scan)
+        return batches if self._on_skip is None else _until_damage(self.info, batches, self._on_skip)
 
-
-class _PackedFile:
-    """The compressed bytes of a `Shard`, for an unpacker."""
-
-    def __init__(self, owner: Shard, pread: Callable[[int, int], bytes]) -> None:
-        self._owner, self._pread = owner, pread
-
-    def read(self, size: int) -> bytes:
-        owner = self._owner
-        owner.wait_for(owner.position, size)
-        data = self._pread(size, owner.position)
-        owner.position += len(data)
-        return data
-
-
-class ArchiveReader:
-    """Reads archives. `mode` is the compression to insist on, if any, as a value of `MODE_NAMES`.
-
-    With `on_skip`, damage ends an archive with a warning and a call of `on_skip`. With `eager`, no member is given out
-    before all its bytes are there.
-    """
-
-    def __init__(
-        self, index: Index, spill: SpillFile, *, mode: str | None, on_skip: Callable[[], None] | None, eager: bool
-    ) -> None:
-        self._index, self._spill, self._mode, self._on_skip, self._eager = index, spill, mode, on_skip, eager
-
-    def _content(self, archive: Archive, listing: Listing) -> Source:
-        name = listing.stems[0] + listing.extensions[0]
-        try:
-            content = content_of(archive, listing.offsets[0], listing.sizes[0], name, self._spill)
-            if self._eager and isinstance(content, LazyContent):
-                content.detach()
-        except tarfile.ReadError as error:
-            in_member(error, name)
-            raise
-        return content
-
-    def batches(self, shard: Shard) -> Generator[Batch, None, None]:
-        """The members in `shard`, whose stream is closed as soon as nothing needs it."""
-        batches = self._batches(shard)
-        return batches if self._on_skip is None else _until_damage(shard.info, batches, self._on_skip)
-
-    def offsets(self, shard: Shard) -> Generator[Batch, None, None]:
-        """The same with offsets in place of members, so that nothing is kept. The stream stays open."""
-        batches = self._offsets(shard)
-        return batches if self._on_skip is None else _until_damage(shard.info, batches, self._on_skip)
-
-    def _offsets(self, shard: Shard) -> Generator[Batch, None, None]:
-        archive, listings = shard.open(self._index, self._mode)
-        start = 0
-        for listing in listings:
-            # A reader that started later would miss the global PAX header.
-            shard.info.is_seekable &= not listing.defaults
-            ends = [offset + size for offset, size in zip(listing.offsets, listing.sizes, strict=True)]
-            if isinstance(archive, StreamedArchive) and not listing.contents and listing.sizes[0]:
-                name = listing.stems[0] + listing.extensions[0]
-                try:
-                    read_whole(archive, 1, ends[0] - 1, f"the member {name!r}")
-                except tarfile.ReadError as error:
-                    raise in_member(error, name) from error.__cause__
-            yield Batch(listing.stems, listing.extensions, [start, *map(padded, ends[:-1])])
-            start = listing.end or 0
-
-    def _batches(self, shard: Shard) -> Generator[Batch, None, None]:
-        folder = shard.info.folder
-        cleanup = ExitStack()
-        cleanup.enter_context(parent_of_members(shard.stream))
+    def _batches(self, scan: bool) -> Generator[Batch, None, None]:
+        cleanup, folder = ExitStack(), self.info.folder
+        cleanup.enter_context(parent_of_members(self._stream))
         # The member that has yet to take all its bytes from the stream.
         lazy: weakref.ref[LazyContent] | None = None
         try:
-            archive, listings = shard.open(self._index, self._mode)
-            if isinstance(archive, _TarShard):
+            archive, listings = self._open()
+            if archive is self._local:
                 cleanup.close()
-                for listing in listings:
-                    yield _batch(folder, listing, repeat(archive), listing.offsets)
-                return
-            for listing in listings:
-                if listing.contents:
+            for holder, listing in self._files(archive, listings):
+                if scan:
+                    # A reader that started later would miss the global PAX header.
+                    self.is_seekable &= not listing.defaults
+                    starts = [self.scanned, *map(padded, map(add, listing.offsets[:-1], listing.sizes))]
+                    yield Batch(listing.stems, listing.extensions, starts)
+                    self.scanned = max(self.scanned, listing.end or 0)
+                elif isinstance(holder, (_TarShard, MissingTarget)):
+                    yield _batch(folder, listing, repeat(holder), listing.offsets)
+                elif listing.contents:
                     yield _batch(folder, listing, map(_TarBytes, listing.contents), repeat(0))
-                    continue
-                content: Any = self._content(archive, listing)
-                if isinstance(content, LazyContent) and not self._eager:
-                    lazy = weakref.ref(content)
-                batch, content = _batch(folder, listing, [content], [0]), None
-                yield batch
-                # From here on only the consumer can hold the member.
-                batch.members.clear()
-                content, lazy = lazy and lazy(), None
-                if content:
-                    content.detach()
+                else:
+                    content: Any = content_of(holder, listing, eager=self._eager or holder is not archive)
+                    lazy = weakref.ref(content) if isinstance(content, LazyContent) and not self._eager else None
+                    batch, content = _batch(folder, listing, [content], [0]), None
+                    yield batch
+                    # From here on only the consumer can hold the member.
+                    batch.members.clear()
+                    content, lazy = lazy and lazy(), None
+                    if content:
+                        content.detach()
         finally:
-            shard.stop_reading_ahead()
+            if self._read_ahead:
+                self._read_ahead.close()
+            self._local = None
             if held := lazy and lazy():
                 # A pass that stops early does not wait for a large member: the member takes the stream over.
                 weakref.finalize(held, cleanup.close)

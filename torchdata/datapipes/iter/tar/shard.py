@@ -1,73 +1,39 @@
 """Reads or scans one shard outside a chain of pipes, with the parts that `load_from_tar().webdataset()` uses."""
 
 import os
+import sys
 from array import array
 from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
 from tarfile import BLOCKSIZE
 from typing import Any, NamedTuple
 
 from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes._io.sources import ByteSource
-from torchdata.datapipes.iter.tar.local import Index
-from torchdata.datapipes.iter.tar.reader import ArchiveReader, Shard
-from torchdata.datapipes.iter.tar.samples import Checked, samples_of
-from torchdata.datapipes.iter.tar.streamed import SpillFile
+from torchdata.datapipes.iter.tar.local import ReadHistory
+from torchdata.datapipes.iter.tar.reader import Shard
+from torchdata.datapipes.iter.tar.samples import ScatteredSampleError, samples_of
+from torchdata.datapipes.iter.tar.streamed import SourceFile
 
-# How far ahead of the reader a source is told what will be needed. Several shards may share the source's budget.
-_ANNOUNCED_BYTES = 32 << 20
-
-
-class ReadHistory:
-    """What reads of shards have in common. Keep one for each pipe and process, and leave it out of pickles.
-
-    With it, the headers of a local shard are parsed once, each warning about samples comes once, and the large members
-    of all streamed shards share one temporary file.
-    """
-
-    def __init__(self) -> None:
-        self.index = Index()
-        self.checked = Checked()
-        self._spill = SpillFile()
-
-    def reader(self, on_skip: Callable[[], None] | None) -> ArchiveReader:
-        if self._spill.pid != os.getpid():
-            self._spill = SpillFile()
-        # Eager, so that no member needs its source once the samples have been read.
-        return ArchiveReader(self.index, self._spill, mode=None, on_skip=on_skip, eager=True)
+__all__ = ["ReadHistory", "ShardScan", "scan_shard", "shard_samples"]
 
 
 class ShardScan(NamedTuple):
-    """How many samples a shard has, and the offset at which each begins, or None if it must be read from its start."""
+    """What a scan finds out about the samples of a shard."""
 
     samples: int
+    # Where each begins. None if the shard must be read from its start.
     offsets: Sequence[int] | None
-
-
-class _SourceFile:
-    """A `ByteSource` up to `stop` as a file that is read forwards. Closing it leaves the source open."""
-
-    def __init__(self, source: ByteSource, stop: int | None) -> None:
-        self.byte_source, self._stop = source, stop
-        self._position = 0
-
-    def seek(self, position: int) -> None:
-        self._position = position
-
-    def read(self, size: int) -> bytes:
-        if not size:
-            return b""
-        ahead = _ANNOUNCED_BYTES if self._stop is None else min(_ANNOUNCED_BYTES, self._stop - self._position)
-        self.byte_source.will_need(self._position, ahead)
-        data = self.byte_source.pread(size, self._position)
-        self._position += len(data)
-        return data
-
-    def close(self) -> None:
-        pass
+    # Each one's `__key__`, less the shard's path and the slash after it.
+    keys: Sequence[str]
+    # Whether the files of some sample are not neighbours. Then `shard_samples` needs this argument too.
+    gather: bool
+    # The bytes that its files and their headers take, uncompressed.
+    length: int
 
 
 def _opened(path: str, source: ByteSource | None, stop: int | None) -> Any:
-    return open(path, "rb") if source is None else _SourceFile(source, stop)
+    return open(path, "rb") if source is None else SourceFile(source, stop)
 
 
 def shard_samples(
@@ -76,6 +42,7 @@ def shard_samples(
     *,
     start: int = 0,
     end: int | None = None,
+    gather: bool = False,
     on_skip: Callable[[], None] | None = None,
     history: ReadHistory | None = None,
 ) -> Generator[dict[str, Any], None, None]:
@@ -88,17 +55,20 @@ def shard_samples(
         start: where to start in an uncompressed shard. It is 0, or one of `scan_shard`'s offsets.
         end: the offset of the first sample to leave out, or None to read to the end of the file. No byte from there on
             is fetched or announced. An offset at which no header lies raises `tarfile.ReadError`.
+        gather: as `scan_shard` gives it. The samples then come whole, in the order in which they begin, and a shard
+            that is not a plain local file is copied to a temporary file. Damage anywhere leaves no sample.
         on_skip: stands for `on_error="warn"`. Damage then gives a warning and a call of `on_skip` in place of
             `tarfile.ReadError`, and ends the shard without the sample that it may have cut.
         history: see `ReadHistory`.
     """
     if start < 0 or start % BLOCKSIZE or (end is not None and end < start):
         raise ValueError(f"No samples of {shown(path)} can lie between the offsets {start} and {end}.")
-    history = history or ReadHistory()
     if end is not None and end == (os.path.getsize(path) if source is None else source.size):
         end = None
-    shard = Shard(path, _opened(path, source, end), start, end)
-    yield from samples_of(shard.info, history.reader(on_skip).batches(shard), history.checked)
+    # Eager, so that no member needs its source once the samples have been read.
+    stream = _opened(path, source, end)
+    shard = Shard(path, stream, history, on_skip=on_skip, eager=True, gather=gather, start=start, stop=end)
+    yield from samples_of(shard.info, shard.batches())
 
 
 def scan_shard(
@@ -108,16 +78,21 @@ def scan_shard(
     on_skip: Callable[[], None] | None = None,
     history: ReadHistory | None = None,
 ) -> ShardScan:
-    """Count the samples that `shard_samples` gives for the same arguments, and find where each begins.
+    """Find the samples that `shard_samples` gives for the same arguments, and where each begins.
 
-    A sample begins with the first header of its first file, or with those of the folders and links right before that.
-    There are no offsets for a compressed shard, or for one whose global PAX header changes later members.
+    A sample begins with the first header of its first file, or with those of the folders right before that. There are
+    no offsets for a shard that is compressed or unsorted, has links, or has a global PAX header that changes members.
     """
-    history, shard = history or ReadHistory(), Shard(path, _opened(path, source, None))
-    try:
-        samples = samples_of(shard.info, history.reader(on_skip).offsets(shard), history.checked)
-        offsets = array("q", (list(sample.values())[1] for sample in samples))
-    finally:
-        shard.stop_reading_ahead()
-        shard.stream.close()
-    return ShardScan(len(offsets), offsets if shard.info.is_seekable else None)
+
+    def scan(gather: bool) -> ShardScan:
+        shard = Shard(path, _opened(path, source, None), history, on_skip=on_skip, eager=True, gather=gather)
+        offsets, keys = array("q"), []
+        for sample in samples_of(shard.info, shard.batches(scan=True), remembered=sys.maxsize):
+            key, offset, *_ = sample.values()
+            offsets.append(offset)
+            keys.append(key[len(shard.info.folder) :])
+        return ShardScan(len(keys), offsets if shard.is_seekable else None, keys, gather, shard.scanned)
+
+    with suppress(ScatteredSampleError):
+        return scan(gather=False)
+    return scan(gather=True)

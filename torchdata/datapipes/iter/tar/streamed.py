@@ -6,15 +6,53 @@ import tarfile
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from tarfile import BLOCKSIZE
 from typing import Any
 
 from torchdata.datapipes._io.redaction import Redaction
-from torchdata.datapipes.iter.tar.headers import Archive, Listing, read_whole, scan, split_names, unreadable
+from torchdata.datapipes._io.sources import ByteSource
+from torchdata.datapipes.iter.tar.headers import (
+    Archive,
+    Listing,
+    in_member,
+    read_listing,
+    read_whole,
+    scan,
+    split_names,
+    unreadable,
+)
 from torchdata.datapipes.iter.tar.member import _TarBytes
 
 _MAX_READ_BYTES = 1 << 20
+_MAX_MEMBERS = 256
+# How far ahead of the reader a source is told what will be needed. Several shards may share the source's budget.
+_ANNOUNCED_BYTES = 32 << 20
+# A member up to this size is kept in memory, and a larger one in pages of this size on disk.
+PAGE_BYTES = 1 << 20
+
+
+class SourceFile:
+    """A `ByteSource` up to `stop` as a file that is read forwards. Closing it leaves the source open."""
+
+    def __init__(self, source: ByteSource, stop: int | None = None) -> None:
+        self.byte_source, self._stop = source, sys.maxsize if stop is None else stop
+        self._position = 0
+
+    def seek(self, position: int) -> None:
+        self._position = position
+
+    def read(self, size: int) -> bytes:
+        if not size:
+            return b""
+        self.byte_source.will_need(self._position, min(_ANNOUNCED_BYTES, self._stop - self._position))
+        data = self.byte_source.pread(size, self._position)
+        self._position += len(data)
+        return data
+
+    def close(self) -> None:
+        pass
 
 
 class StreamedArchive:
@@ -36,7 +74,7 @@ class StreamedArchive:
     ) -> None:
         self.path = path
         self.size = sys.maxsize if stop is None else stop
-        self._read = read
+        self._read, self._stop = read, stop
         self._ahead, self._fills = ahead, fills
         self._buffer = b""
         # Where the stream is, which is the end of the buffer.
@@ -81,13 +119,51 @@ class StreamedArchive:
         reason = f"{type(self._failure).__name__}: {reason}. If it is damaged, download or write it again."
         raise unreadable(self.path, self._position, reason) from self._failure
 
-    def buffered(self) -> tuple[bytes, int]:
-        """The bytes that were last taken from the stream, and the offset of the first of them."""
-        return self._buffer, self._position - len(self._buffer)
+    def listings(self, listing: Listing) -> Iterator[Listing]:
+        """The listings after `listing`: of all members in the buffer, with their contents, or else of one member."""
+        while (offset := listing.end) is not None:
+            ready = None if listing.defaults else self._buffered_listing(offset)
+            yield (listing := ready or read_listing(self, self.pread, offset, listing.defaults, 1, self._stop))
+
+    def _buffered_listing(self, offset: int) -> Listing | None:
+        buffer, base = self._buffer, self._position - len(self._buffer)
+        found: tuple[list[str], list[int], list[int]] = ([], [], [])
+        # A larger member belongs in the spill file.
+        end = scan(
+            None, offset, min(self._position & -BLOCKSIZE, offset + PAGE_BYTES), _MAX_MEMBERS, found, buffer, base
+        )
+        names, offsets, sizes = found
+        contents = [buffer[at - base : at - base + size] for at, size in zip(offsets, sizes, strict=True)]
+        return Listing(end, {}, *split_names(names), offsets, sizes, contents=contents) if names else None
 
 
-# A member up to this size is kept in memory, and a larger one in pages of this size on disk.
-PAGE_BYTES = 1 << 20
+@contextmanager
+def _keeping(what: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        advice = f"Cannot keep {what} in a temporary file: {error.strerror}. Set TMPDIR to a folder with room."
+        raise OSError(error.errno, advice) from error
+
+
+class CopiedArchive:
+    """A streamed archive that can be read in any order, because what has passed is kept in a temporary file."""
+
+    def __init__(self, archive: StreamedArchive) -> None:
+        self._archive, self.path, self.size = archive, archive.path, archive.size
+        with _keeping(self.path):
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def pread(self, size: int, offset: int) -> bytes:
+        with _keeping(self.path):
+            end = self._file.seek(0, os.SEEK_END)
+            while end < offset + size and (data := self._archive.pread(_MAX_READ_BYTES, end)):
+                end += self._file.write(data)
+            self.size = self._archive.size
+            self._file.seek(min(offset, end))
+            return self._file.read(size)
+
 
 _forks = 0
 
@@ -101,15 +177,14 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_count_fork)
 
 
-class SpillFile:
-    """One nameless temporary file for all the large members of a pass. It grows only to the most held at once."""
+class _SpillFile:
+    """One nameless temporary file for all the large members that are alive. It grows only to the most held at once."""
 
     def __init__(self) -> None:
         self._file: Any = None
         self._pages = 0
         self._free: list[int] = []
         self._lock = threading.Lock()
-        self.pid = os.getpid()
 
     def store(self, data: bytes) -> int:
         """Write one page, and return its offset."""
@@ -135,16 +210,21 @@ class SpillFile:
             self._free.extend(pages)
 
 
+# By process. Only members keep theirs alive.
+_spill_files: "weakref.WeakValueDictionary[int, _SpillFile]" = weakref.WeakValueDictionary()
+
+
 class LazyContent:
     """A large member. It takes from the stream only as much as is read, and keeps that so that it can seek back."""
 
-    def __init__(self, archive: Archive, offset: int, size: int, name: str, spill: SpillFile) -> None:
+    def __init__(self, archive: Archive, offset: int, size: int, name: str) -> None:
         self._archive: Archive | None = archive
-        self._offset, self._size, self._name, self._spill = offset, size, name, spill
+        self._offset, self._size, self._name = offset, size, name
+        self._spill = _spill_files.setdefault(os.getpid(), _SpillFile())
         self._pages: list[int] = []
         self._pid = os.getpid()
         self._lock = threading.Lock()
-        weakref.finalize(self, spill.release, self._pages, _forks)
+        weakref.finalize(self, self._spill.release, self._pages, _forks)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _TarBytes, (self.read_exactly(self._size, 0),)
@@ -160,11 +240,8 @@ class LazyContent:
             while (done := len(self._pages) * PAGE_BYTES) < end:
                 size = min(PAGE_BYTES, self._size - done)
                 data = read_whole(archive, size, self._offset + done, f"the member {self._name!r}")
-                try:
+                with _keeping(f"{self._name!r} of {archive.path}"):
                     self._pages.append(self._spill.store(data))
-                except OSError as error:
-                    advice = f"Cannot keep {self._name!r} of {archive.path} in a temporary file: {error.strerror}."
-                    raise OSError(error.errno, f"{advice} Set TMPDIR to a folder with room.") from error
 
     def detach(self) -> None:
         """Take the rest, so that the stream can move on."""
@@ -183,24 +260,16 @@ class LazyContent:
         return b"".join(parts)
 
 
-def content_of(archive: Archive, offset: int, size: int, name: str, spill: SpillFile) -> _TarBytes | LazyContent:
-    if size > PAGE_BYTES and hasattr(os, "pread"):
-        return LazyContent(archive, offset, size, name, spill)
-    return _TarBytes(read_whole(archive, size, offset, f"the member {name!r}"))
-
-
-_MAX_MEMBERS = 256
-
-
-def buffered_listing(archive: StreamedArchive, offset: int) -> Listing | None:
-    """The members from `offset` on that need no further read, with their contents, if there are any."""
-    buffer, base = archive.buffered()
-    found: tuple[list[str], list[int], list[int]] = ([], [], [])
-    # A larger member belongs in the spill file.
-    limit = min(base + len(buffer) & -BLOCKSIZE, offset + PAGE_BYTES)
-    end = scan(None, offset, limit, _MAX_MEMBERS, found, buffer, base)
-    names, offsets, sizes = found
-    if not names:
-        return None
-    contents = [buffer[at - base : at - base + size] for at, size in zip(offsets, sizes, strict=True)]
-    return Listing(end, {}, *split_names(names), offsets, sizes, contents=contents)
+def content_of(archive: Archive, listing: Listing, *, eager: bool) -> _TarBytes | LazyContent:
+    """The bytes of a listing's only member. Unless it is `eager`, those of a large one are left in the archive."""
+    (offset,), (size,), name = listing.offsets, listing.sizes, listing.name
+    try:
+        if size <= PAGE_BYTES or not hasattr(os, "pread"):
+            return _TarBytes(read_whole(archive, size, offset, f"the member {name!r}"))
+        content = LazyContent(archive, offset, size, name)
+        if eager:
+            content.detach()
+        return content
+    except tarfile.ReadError as error:
+        in_member(error, name)
+        raise
