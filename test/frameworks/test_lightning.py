@@ -8,9 +8,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from support.training import assert_sharded, in_ranks, make_loader, our_warnings, recipes, world_size
+from support.training import always, assert_sharded, in_ranks, make_loader, our_warnings, recipes, world_size
+from torchdata.dataloader2 import DataLoader2
+from torchdata.datapipes.iter import IterableWrapper
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:pytorch_lightning", "ignore::FutureWarning")
+
+
+def plain(batch):
+    return list(map(plain, batch)) if isinstance(batch, list) else batch if batch is None else batch.tolist()
 
 
 @functools.cache
@@ -29,13 +35,19 @@ def lightning():
             self.seen, self.saved, self.loaders = [], {}, []
 
         def train_dataloader(self):
-            self.loaders.append(self.make())
-            return self.loaders[-1]
+            made = self.make()
+            self.loaders += getattr(made, "flattened", made if isinstance(made, list) else [made])
+            return made
+
+        def on_after_batch_transfer(self, batch, _):
+            if self.training and ("transfer", len(self.seen)) == self.fails_at:
+                raise InterruptedError
+            return batch
 
         def training_step(self, batch, _):
-            if len(self.seen) == self.fails_at:
+            if ("step", len(self.seen)) == self.fails_at:
                 raise InterruptedError
-            self.seen.append([part.tolist() for part in batch] if isinstance(batch, list) else batch.tolist())
+            self.seen.append(plain(batch))
             return self.weight.sum()
 
         def configure_optimizers(self):
@@ -92,8 +104,7 @@ def fit(model, resume_from=None, **options):
         model.save("fit")
     finally:
         for loader in model.loaders:
-            for each in loader if isinstance(loader, list) else [loader]:
-                each.shutdown()
+            loader.shutdown()
     return model
 
 
@@ -178,8 +189,82 @@ def test_a_run_that_is_resumed_again_and_again(shards, tmp_path, sized):
         done, path = done + steps, run.saved[moment, steps]
 
 
-def test_two_loaders(shards, tmp_path):
-    resume_everywhere(lambda: [make_loader(shards, source, True) for source in ("chain", "samples")], tmp_path)
+class Store:
+    """Batches of one number. It can fail once, at the read of a given number from a given loader."""
+
+    down_at = None
+
+    @staticmethod
+    def read(number):
+        if number == Store.down_at:
+            Store.down_at = None
+            raise InterruptedError
+        return torch.tensor(number)
+
+
+def counted(mode, sized, sizes):
+    """Shuffled loaders of these sizes, combined in this mode. The first has the numbers from 0, the second from 10."""
+    loaders = []
+    for index, size in enumerate(sizes):
+        pipe = IterableWrapper(range(10 * index, 10 * index + size)).shuffle().map(Store.read)
+        loaders.append(DataLoader2(pipe if sized else pipe.filter(always)))
+        loaders[-1].seed(index)
+    return lightning().pl.utilities.CombinedLoader(loaders, mode)
+
+
+LISTS = [
+    ("max_size_cycle", True, [4]),
+    ("max_size_cycle", False, [4]),
+    ("max_size_cycle", True, [2, 5]),
+    ("max_size", True, [2, 4]),
+    ("max_size", False, [2, 4]),
+    ("min_size", False, [3, 5]),
+    ("min_size", False, [5, 3]),
+]
+
+
+@pytest.mark.parametrize("data", LISTS[2:], ids=str)
+@pytest.mark.parametrize("options", [{"validates": True, "max_epochs": 2}, {"max_steps": 9}], ids=str)
+def test_lists_of_loaders(tmp_path, data, options):
+    resume_everywhere(lambda: counted(*data), tmp_path, **options)
+
+
+@pytest.mark.parametrize("data", LISTS, ids=str)
+def test_an_error_anywhere_in_an_epoch_loses_no_batch(tmp_path, data):
+    kind = functools.partial(lightning().Validated, lambda: counted(*data))
+    whole = fit(kind(), max_epochs=2).seen
+    last = len(whole) // 2 - 1
+    reads = [("read", whole[step][-1]) for step in (0, 2, last)]
+    for place, at in [*reads, ("transfer", 2), ("transfer", last), ("transfer", last + 1), ("step", last)]:
+        Store.down_at, failed = at if place == "read" else None, kind(tmp_path, fails_at=(place, at))
+        with pytest.raises(InterruptedError):
+            fit(failed, max_epochs=2)
+        rest = fit(kind(), failed.saved["error", len(failed.seen)], max_epochs=2).seen
+        assert failed.seen + rest == whole, (place, at)
+
+
+@pytest.mark.parametrize("sized", [True, False])
+def test_a_run_that_resumed_after_an_error_resumes_again_from_an_epochs_last_step(tmp_path, sized):
+    kind = functools.partial(lightning().Model, lambda: counted("min_size", sized, [4]))
+    whole, failed = fit(kind()).seen, kind(tmp_path, fails_at=("step", 1))
+    with pytest.raises(InterruptedError):
+        fit(failed)
+    second = fit(kind(tmp_path), failed.saved["error", 1])
+    assert fit(kind(), second.saved["step", 3]).seen == whole[4:]
+
+
+def test_a_cycled_list_without_lengths_does_not_resume_in_mid_epoch(tmp_path):
+    kind = functools.partial(lightning().Model, lambda: counted("max_size_cycle", False, [2, 5]))
+    whole = fit(kind(tmp_path), max_epochs=2)
+    assert fit(kind(), whole.saved["epoch", 5], max_epochs=2).seen == whole.seen[5:]
+    with pytest.raises(RuntimeError, match="min_size"):
+        fit(kind(), whole.saved["step", 4], max_epochs=2)
+
+
+def test_a_checkpoint_of_other_loaders_is_refused(tmp_path):
+    saved = fit(lightning().Model(lambda: counted("min_size", True, [2, 2]), tmp_path), max_epochs=1).saved
+    with pytest.raises(RuntimeError, match="2 training loaders, and this run has 1"):
+        fit(lightning().Model(lambda: counted("min_size", True, [2])), saved["epoch", 2])
 
 
 @pytest.mark.parametrize("validates", [False, True])
@@ -199,18 +284,19 @@ def test_estimated_stepping_batches_without_a_length_is_an_error(shards, tmp_pat
 def test_checkpoints_after_fit_and_after_an_error(shards, tmp_path, sized, step):
     kind = functools.partial(lightning().Model, lambda: make_loader(shards, "chain", sized))
     rest = fit(kind(), max_steps=12).seen[step:]
-    stopped, failed = fit(kind(tmp_path), max_steps=step), kind(tmp_path, fails_at=step)
+    stopped, failed = fit(kind(tmp_path), max_steps=step), kind(tmp_path, fails_at=("step", step))
     with pytest.raises(InterruptedError):
         fit(failed, max_steps=12)
     assert fit(kind(), stopped.saved["fit", step], max_steps=12).seen == rest
     assert fit(kind(), failed.saved["error", step], max_steps=12).seen == rest
 
 
-def test_an_epoch_that_lightning_gives_up_is_reported(shards, tmp_path):
+def test_an_epoch_that_lightning_would_give_up_is_refused(shards, tmp_path):
     kind = functools.partial(lightning().Model, lambda: make_loader(shards, "chain", True))
     whole, stopped = fit(kind()), fit(kind(tmp_path), max_steps=3)
-    with pytest.warns(UserWarning, match="the rest of that one is skipped"):
-        assert fit(kind(), stopped.saved["epoch", 3]).seen == whole.seen[8:]
+    with pytest.raises(RuntimeError, match=r"stopped early.*max_steps"):
+        fit(kind(), stopped.saved["epoch", 3])
+    assert fit(kind(), stopped.saved["epoch", 3], max_steps=24).seen == whole.seen[3:]
 
 
 def test_a_loader_for_each_epoch_is_not_given_the_last_ones_state(shards, tmp_path):
@@ -228,18 +314,17 @@ def test_a_loader_for_each_epoch_is_not_given_the_last_ones_state(shards, tmp_pa
         assert run(None, whole.saved[key]).seen == whole.seen[key[1] :], key
 
 
-def test_an_unknown_release_is_reported(shards, monkeypatch):
-    model = lightning().Model(lambda: make_loader(shards, "chain", True))
-    monkeypatch.setattr("torchdata.dataloader2._lightning._progress", lambda loop: loop.renamed)
-    with pytest.warns(UserWarning, match="does not know this release"):
-        assert_sharded([fit(model).seen], 3)
-
-
-def test_a_release_that_starts_a_resumed_epoch_twice_is_reported(shards, monkeypatch):
-    model = lightning().Model(lambda: make_loader(shards, "chain", True))
-    monkeypatch.delattr("pytorch_lightning.loops.loop._Loop.is_resuming")
-    with pytest.warns(UserWarning, match="from 2.5.3"):
-        fit(model, max_epochs=1)
+@pytest.mark.parametrize("is_older", [False, True])
+def test_an_unknown_release_trains_and_does_not_resume(shards, tmp_path, monkeypatch, is_older):
+    kind = functools.partial(lightning().Model, lambda: make_loader(shards, "chain", True))
+    if is_older:
+        monkeypatch.delattr("pytorch_lightning.loops.loop._Loop.is_resuming")
+    else:
+        monkeypatch.setattr("torchdata.dataloader2._lightning._progress", lambda loop: loop.renamed)
+    whole = fit(kind(tmp_path), max_epochs=1)
+    assert_sharded([whole.seen], 1)
+    with pytest.raises(RuntimeError, match=r"from 2\.5\.3"):
+        fit(kind(), whole.saved["step", 3], max_epochs=1)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -2,42 +2,48 @@
 
 Lightning tells a loader none of these, and each would make a resumed run lose or repeat batches:
 
-- It takes one batch ahead from a loader without a length, and it redoes a batch whose step has raised.
+- It takes one batch ahead from a loader without a length, and it redoes a batch that an error has kept from training.
 - It ends an epoch at `len` or `limit_train_batches`, before the loader has run out.
 - After some checkpoints from an epoch's end it starts the next epoch, and after others it asks for the rest of the old.
 - It saves the loader's state always, but loads it only if it was in mid-epoch and had not set the loader up before.
 """
 
-import warnings
 import weakref
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from torchdata.dataloader2._resume.state import Checkpoint
 from torchdata.datapipes._callers import callers, is_named
+
+_Checkpoint = TypeVar("_Checkpoint")
+
+# For each loop, the number of steps that it had finished when it last asked one of its loaders for a batch.
+_asked_at: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 
 
 class _Progress(NamedTuple):
-    """All that we read of Lightning's progress through the epoch."""
+    """All that we read of Lightning's progress."""
 
-    # Whether it has taken a batch whose step has yet to end.
-    is_in_step: bool
-    # Whether it has taken its last batch.
+    # The batches that it has trained on, over all epochs.
+    steps: int
+    # Whether it has taken the epoch's last batch.
     is_at_end: bool
+    # Whether it has counted the epoch as done.
+    is_between_epochs: bool
     # Whether it has resumed into an epoch that had begun, even one with no batch left.
     is_continuing: bool
 
 
 def _progress(loop: Any) -> _Progress:
-    batches = loop.epoch_loop.batch_progress
-    current = batches.current
-    # After a checkpoint from the last `on_train_batch_end`, Lightning counts the epoch as over.
-    has_moved_on = batches.is_last_batch and current.completed == current.processed - 1
+    batches, epochs = loop.epoch_loop.batch_progress, loop.epoch_progress.total
+    current, total = batches.current, batches.total
+    # Lightning counts the epoch as over after a checkpoint from the last `on_train_batch_end`. It knows such a
+    # checkpoint by these counters, and no longer does once a step of the run has raised.
+    has_moved_on = batches.is_last_batch and total.ready == total.processed == total.completed + 1
     return _Progress(
-        current.ready > current.processed,
+        total.processed,
         batches.is_last_batch or current.ready >= loop.max_batches,
+        epochs.processed == epochs.started,
         loop.restarting and current.processed > 0 and not has_moved_on,
     )
 
@@ -47,45 +53,68 @@ class FitLoop:
 
     def __init__(self, loop: Any) -> None:
         self._loop = weakref.ref(loop)
-        # The checkpoints from before the loader's last calls of `next`.
-        self._history: deque[Checkpoint] = deque(maxlen=2)
-        self._takes_ahead = self._has_loaded = self._owes_empty_epoch = False
+        # For a number of steps, the loader's checkpoint from before it read the batch that follows them.
+        self._history: dict[int, Any] = {}
+        self._takes_ahead = self._has_loaded = self._owes_empty_epoch = self._is_catching_up = False
 
     @classmethod
     def of(cls, loader: Any, known: "FitLoop | None") -> "FitLoop | None":
         """The running loop, if `loader` is one of its training loaders. That is `known`, if it is for that loop."""
-        loops = (each for each in callers("pytorch_lightning", "lightning.pytorch") if is_named(each, "_FitLoop"))
-        if (loop := next(loops, None)) is None:
+        running = list(callers("pytorch_lightning", "lightning.pytorch"))
+        if (loop := next((each for each in running if is_named(each, "_FitLoop")), None)) is None:
             return None
         if known is not None and known._loop() is loop:
-            known._history.clear()
+            if not any(each is loop._combined_loader._iterator for each in running):
+                known._history.clear()
+            elif not _progress(loop).is_at_end:
+                # Lightning is starting the shorter loader of a list again, within its own epoch.
+                known._owes_empty_epoch = False
             return known
         try:
             if loop._combined_loader is None or not any(each is loader for each in loop._combined_loader.flattened):
                 return None
-            _progress(loop), loop._combined_loader_states_to_load, loop._data_fetcher
+            _progress(loop), loop._combined_loader_states_to_load, loop._data_fetcher, loop._combined_loader._iterator
+            is_readable = True
         except AttributeError:
-            loop = None
+            is_readable = False
         # Releases without `is_resuming` miscount the steps of a resumed epoch, or start it twice.
-        if not hasattr(loop, "is_resuming"):
-            warnings.warn(
-                "DataLoader2 does not know this release of Lightning, so a resumed run may lose or repeat batches. Use "
-                "a release from 2.5.3 to 2.6.",
-                stacklevel=1,
+        if loop.trainer.ckpt_path is not None and not (is_readable and hasattr(loop, "is_resuming")):
+            raise RuntimeError(
+                "DataLoader2 cannot resume under this release of Lightning without losing or repeating batches. Use a "
+                "release from 2.5.3 to 2.6."
             )
-        return None if loop is None else cls(loop)
+        return cls(loop) if is_readable else None
 
     def has_loaded(self, is_mid_epoch: bool) -> None:
-        """Note that the loader has loaded Lightning's checkpoint."""
+        """Note that the loader has loaded Lightning's checkpoint. Raises if Lightning would not go on from there."""
+        loop: Any = self._loop()
+        combined, batches = loop._combined_loader, loop.epoch_loop.batch_progress
+        is_continuing = _progress(loop).is_continuing
+        if is_mid_epoch and self._is_catching_up and not is_continuing:
+            raise RuntimeError(
+                "This checkpoint is from the end of an epoch that was stopped early, and Lightning would skip the rest "
+                "of that epoch. Give the Trainer `max_steps`, with which it finishes the epoch, or resume from a "
+                "checkpoint of `ModelCheckpoint(every_n_train_steps=...)`."
+            )
+        is_cycled = combined._mode == "max_size_cycle" and len(combined.flattened) > 1
+        if is_mid_epoch and is_cycled and not all(map(_has_length, combined.flattened)):
+            raise RuntimeError(
+                "Lightning does not save which loaders of a list have run out, so without their lengths it would not "
+                "end the resumed epoch at the right batch. Give each a length with `set_length`, or return "
+                '`CombinedLoader(loaders, "min_size")` or "max_size".'
+            )
+        if is_mid_epoch or not batches.current.processed:
+            # After an error in an epoch's last batch, this flag would make Lightning go on to validation without it.
+            batches.is_last_batch = False
         self._has_loaded, self._owes_empty_epoch = True, not is_mid_epoch
 
-    def unloaded_state(self, loader: Any, has_yielded: bool) -> tuple[dict[str, Any], bool] | None:
-        """The loader's state, if Lightning has passed over it, and whether Lightning goes on with the next epoch."""
+    def unloaded_state(self, loader: Any, has_yielded: bool) -> dict[str, Any] | None:
+        """The loader's state, if Lightning has passed over it. The loader must load it."""
         loop = self._loop()
         if self._has_loaded or loop is None or not (states := loop._combined_loader_states_to_load):
             return None
-        self._has_loaded, progress = True, _progress(loop)
-        if loop.trainer.reload_dataloaders_every_n_epochs and not progress.is_continuing:
+        self._has_loaded = self._is_catching_up = True
+        if loop.trainer.reload_dataloaders_every_n_epochs and not _progress(loop).is_continuing:
             return None  # The state is that of another epoch's loader, which may have had other data.
         if has_yielded:
             raise RuntimeError(
@@ -99,33 +128,46 @@ class FitLoop:
             if hasattr(each, "state_dict") and hasattr(each, "load_state_dict")
         ]
         if len(stateful) != len(states):
-            warnings.warn(
-                f"The checkpoint has the states of {len(states)} training loaders, and this run has {len(stateful)}, "
-                f"so this DataLoader2 starts from its first epoch.",
-                stacklevel=1,
+            raise RuntimeError(
+                f"The checkpoint has the states of {len(states)} training loaders, and this run has {len(stateful)}. "
+                f"Return the loaders that it was saved with, or set `reload_dataloaders_every_n_epochs` to start "
+                f"other loaders afresh."
             )
-            return None
-        return states[stateful.index(id(loader))], not progress.is_continuing
+        return states[stateful.index(id(loader))]
 
     def wants_empty_epoch(self) -> bool:
         """Whether Lightning is asking for the rest of an epoch that had ended. The loader's next epoch must wait."""
-        is_owed, self._owes_empty_epoch, loop = self._owes_empty_epoch, False, self._loop()
-        return is_owed and loop is not None and _progress(loop).is_continuing
+        loop = self._loop()
+        self._owes_empty_epoch = self._owes_empty_epoch and loop is not None and _progress(loop).is_continuing
+        return self._owes_empty_epoch
 
-    def before_next(self, checkpoint: Callable[[], Checkpoint]) -> None:
+    def before_next(self, checkpoint: Callable[[], Any]) -> None:
         """Remember the position before an item, in case Lightning saves before it has trained on that item."""
-        if fetcher := getattr(self._loop(), "_data_fetcher", None):
-            self._takes_ahead = fetcher.length is None and getattr(fetcher, "prefetch_batches", 0) > 0
-        # A graph that cannot be pickled is an error only if someone asks for a state.
-        with suppress(TypeError):
-            self._history.append(checkpoint())
+        if (loop := self._loop()) is None or (fetcher := loop._data_fetcher) is None:
+            return
+        steps = _asked_at[loop] = _progress(loop).steps
+        self._takes_ahead = fetcher.length is None and getattr(fetcher, "prefetch_batches", 0) > 0
+        self._history.pop(steps - 1, None)
+        # One step may take several items from a loader, and it is the first that counts.
+        if (step := steps + (self._takes_ahead and fetcher.fetched > 0)) not in self._history:
+            # A graph that cannot be pickled is an error only if someone asks for a state.
+            with suppress(TypeError):
+                self._history[step] = checkpoint()
 
-    def as_trained(self, now: Checkpoint) -> tuple[Checkpoint, bool]:
+    def as_trained(self, now: _Checkpoint) -> tuple[_Checkpoint, bool]:
         """The checkpoint after the last batch that Lightning has trained on, and whether that ended its epoch."""
         if (loop := self._loop()) is None:
             return now, False
         progress = _progress(loop)
-        if progress.is_at_end and not progress.is_in_step:
-            return now, True
-        behind = min(self._takes_ahead + progress.is_in_step, len(self._history))
-        return self._history[-behind] if behind else now, False
+        if _asked_at.get(loop) == progress.steps:
+            # Lightning has yet to train on the batch that it last asked for, unless there was none.
+            has_ended = progress.is_between_epochs and not self._takes_ahead
+        else:
+            has_ended = progress.is_at_end
+        return (now, True) if has_ended else (self._history.get(progress.steps, now), False)
+
+
+def _has_length(loader: Any) -> bool:
+    with suppress(TypeError):
+        return len(loader) >= 0
+    return False

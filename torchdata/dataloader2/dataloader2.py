@@ -389,19 +389,8 @@ class DataLoader2(Generic[T_co]):
 
     def _catch_up_with(self, fit_loop: FitLoop) -> None:
         """Load the state that Lightning's checkpoint has for this loader, if Lightning has not."""
-        if (unloaded := fit_loop.unloaded_state(self, self._has_yielded)) is None:
-            return
-        state, starts_next_epoch = unloaded
-        self.load_state_dict(state)
-        assert self._loaded is not None
-        if starts_next_epoch and self._loaded.status == saved_state.RUNNING and not self._loaded.is_left:
-            warnings.warn(
-                "This checkpoint is from `on_train_epoch_end` of an epoch that was stopped early, and Lightning goes "
-                "on with the next epoch, so the rest of that one is skipped. To resume in mid-epoch, use a checkpoint "
-                "from `ModelCheckpoint(every_n_train_steps=...)`.",
-                stacklevel=1,
-            )
-            self._loaded, self._loaded_from = replace(self._loaded, is_left=True), None
+        if (state := fit_loop.unloaded_state(self, self._has_yielded)) is not None:
+            self.load_state_dict(state)
 
     def _left(self, checkpoint: Checkpoint) -> Checkpoint:
         """The checkpoint from which the next epoch starts, although this one has not run out."""
