@@ -2,13 +2,13 @@
 
 import functools
 import itertools
-import warnings
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 from support.training import SAMPLES, assert_sharded, in_ranks, make_loader, numbers, our_warnings, recipes
+from torchdata.datapipes.iter import IterableWrapper
 
 
 class Model(torch.nn.Module):
@@ -111,65 +111,63 @@ def test_the_trainer_recipe(transformers, shards, ranks, accumulated):
 
 
 def read(loader):
-    with our_warnings() as texts:
-        seen = [number for batch in loader for number in batch.tolist()]
-    return seen, texts
+    return [number for batch in loader for number in batch.tolist()]
+
+
+def refusal(loader):
+    """The text of the error that comes in place of the first batch, each time that it is asked for."""
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="DataLoader2") as caught:
+            next(iter(loader))
+    return str(caught.value)
+
+
+def unsharded():
+    return IterableWrapper(range(SAMPLES)).map_or_skip(abs)
 
 
 @pytest.mark.parametrize("source", ["chain", "samples"])
-def test_a_prepared_torch_loader_is_reported_where_it_goes_wrong(accelerate, shards, source):
+def test_a_prepared_torch_loader_is_right_or_refused_on_every_rank(accelerate, shards, source):
+    def prepared(pipe, workers=0, **options):
+        options = accelerate.DataLoaderConfiguration(**options)
+        return accelerate.Accelerator(cpu=True, dataloader_config=options).prepare(
+            DataLoader(pipe, 2, num_workers=workers)
+        )
+
     def train():
-        torch.manual_seed(torch.distributed.get_rank())
-        prepare = accelerate.Accelerator(cpu=True).prepare
-        dispatched = read(prepare(DataLoader(numbers(shards, source), 2)))
-        options = accelerate.DataLoaderConfiguration(dispatch_batches=False)
-        prepare = accelerate.Accelerator(cpu=True, dataloader_config=options).prepare
-        sliced = read(prepare(DataLoader(numbers(shards, source), 2)))
-        in_order = read(prepare(DataLoader(numbers(shards, source, shuffle=False), 2)))
-        loader = prepare(DataLoader(numbers(shards, source, shuffle=False), 2, num_workers=2, worker_init_fn=strict))
-        with pytest.raises(UserWarning, match="each repeats the others' data"):
-            list(loader)
-        return dispatched, sliced, in_order
+        in_order = functools.partial(numbers, shards, source, shuffle=False)
+        assert "sharded twice" in refusal(prepared(in_order()))
+        assert "sharded twice" in refusal(prepared(in_order(), 1))
+        assert "no sharding point" in refusal(prepared(unsharded(), 2))
+        assert "one shuffle seed" in refusal(prepared(numbers(shards, source), dispatch_batches=False))
+        assert "all of this pipe's samples" in refusal(prepared(in_order(), 2, dispatch_batches=False))
+        with pytest.raises(RuntimeError, match="sharded twice"):
+            read(prepared(in_order(), use_stateful_dataloader=True))
+        loaders = prepared(unsharded(), use_stateful_dataloader=True), prepared(in_order(), dispatch_batches=False)
+        return [read(loader) for loader in (prepared(unsharded()), *loaders)]
 
-    dispatched, sliced, in_order = (
-        (len(set(first[0] + second[0])), " ".join(first[1])) for first, second in zip(*in_ranks(2, train), strict=True)
-    )
-    assert dispatched[0] == SAMPLES // 2
-    assert dispatched[1].count("sharded twice") == 1
-    assert sliced[0] < SAMPLES
-    assert sliced[1].count("one shuffle seed") == 1
-    assert in_order == (SAMPLES, "")
-
-
-def strict(_):
-    warnings.simplefilter("error", UserWarning)
+    for first, second in zip(*in_ranks(2, train), strict=True):
+        assert sorted(first + second) == list(range(SAMPLES))
 
 
 def test_skipping_batches(accelerate, shards):
     def train():
-        torch.manual_seed(0)
         prepare = accelerate.Accelerator(cpu=True).prepare
-        for shuffle in False, True:
-            loader = prepare(DataLoader(numbers(shards, "chain", shuffle=shuffle), 2))
-            whole, texts = read(loader)
-            assert not texts
-            rest, texts = read(accelerate.skip_first_batches(loader, 3))
-            assert (rest != whole[6:]) == ("skipping 3 batches" in " ".join(texts)) == shuffle
-        with pytest.raises(AttributeError, match="drop_last"):
-            accelerate.skip_first_batches(make_loader(shards, "chain", True), 3)
-        return True
+        loader = prepare(DataLoader(numbers(shards, "chain", shuffle=False), 2))
+        assert read(accelerate.skip_first_batches(loader, 3)) == read(loader)[6:]
+        loader = prepare(DataLoader(numbers(shards, "chain"), 2))
+        assert sorted(read(loader)) == list(range(SAMPLES))
+        return refusal(accelerate.skip_first_batches(loader, 3))
 
-    assert in_ranks(1, train) == [True]
+    assert "skipping 3 batches" in in_ranks(1, train)[0]
 
 
-def test_a_trainer_with_the_bare_pipe_is_reported(transformers, shards):
+def test_a_trainer_with_the_bare_pipe_is_refused(transformers, shards):
     def train():
         model = Model()
-        args = transformers.TrainingArguments(
-            "saved", per_device_train_batch_size=2, max_steps=4, save_strategy="no", **QUIET
-        )
-        with our_warnings() as texts:
+        args = transformers.TrainingArguments("saved", max_steps=4, save_strategy="no", **QUIET)
+        with pytest.raises(RuntimeError, match="sharded twice"):
             transformers.Trainer(model, args, train_dataset=numbers(shards, "chain").map(labelled)).train()
-        return " ".join(texts)
+        return model.seen
 
-    assert "sharded twice" in in_ranks(2, train)[0]
+    assert in_ranks(2, train) == [[], []]

@@ -1,74 +1,98 @@
 """torchdata's own StatefulDataLoader over our pipes."""
 
 import copy
-import warnings
+import pickle
 
 import pytest
 import torch
 
-from support.training import assert_sharded, in_ranks, numbers, our_warnings, recipes
+from support.training import SAMPLES, assert_sharded, in_ranks, numbers
+from torchdata.datapipes.iter import IterableWrapper, IterDataPipe
 
 StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
-pytestmark = pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")
+# The `__del__` of its iterator fails if the iterator's constructor has raised.
+pytestmark = pytest.mark.filterwarnings("ignore:'set_vital' is deprecated", "ignore:Exception ignored in.*_Stateful")
 
 
-@pytest.mark.parametrize(("ranks", "workers"), [(1, 0), (2, 0), (1, 2)])
-@pytest.mark.parametrize("source", ["chain", "samples"])
-def test_the_recipe(shards, source, ranks, workers):
-    def run(saved=None):
-        steps = recipes().epochs_with_stateful_loader(numbers(shards, source), 2, saved, workers)
-        return [(batch.tolist(), copy.deepcopy(state)) for batch, state in steps]
+def epochs(shards, source, workers, saved=None):
+    """Each batch of two epochs with its state. The order is fixed by `set_epoch`, or else by the generator."""
+    pipe, generator, steps = numbers(shards, source), torch.Generator(), []
+    loader = StatefulDataLoader(pipe, batch_size=2, num_workers=workers, generator=generator)
+    first, state = saved or (0, {})
+    loader.load_state_dict(state)
+    for epoch in range(first, 2):
+        (pipe.datapipe.set_epoch if source == "samples" else generator.manual_seed)(epoch)
+        steps += [(batch.tolist(), (epoch, copy.deepcopy(loader.state_dict()))) for batch in loader]
+    return steps
 
+
+@pytest.mark.parametrize(("source", "ranks", "workers"), [("chain", 1, 0), ("chain", 2, 0), ("samples", 1, 2)])
+def test_a_fixed_order_resumes(shards, source, ranks, workers):
     def train():
-        with our_warnings() as texts:
-            batches, states = zip(*run(), strict=True)
-            for step in 3, 8 // ranks, 8 // ranks + 1:
-                assert tuple(batch for batch, _ in run(states[step - 1])) == batches[step:], step
-        assert not texts
+        batches, states = zip(*epochs(shards, source, workers), strict=True)
+        for step in 3, 8 // ranks + 1:
+            assert tuple(batch for batch, _ in epochs(shards, source, workers, states[step - 1])) == batches[step:]
         return batches
 
     assert_sharded(in_ranks(ranks, train), 2)
 
 
-@pytest.mark.parametrize("shuffle", [False, True])
-@pytest.mark.parametrize("source", ["chain", "samples"])
-def test_a_resume_under_a_new_seed_is_reported(shards, source, shuffle):
-    torch.manual_seed(0)
-    torch.rand(1)
-    first, second = (StatefulDataLoader(numbers(shards, source, shuffle=shuffle), None) for _ in range(2))
+def resumed(make, steps):
+    """A loader that has loaded the state from after `steps` items, and the items that were left then."""
+    first, second = make(), make()
     items = iter(first)
-    for _ in range(5):
+    for _ in range(steps):
         next(items)
-    second.load_state_dict(first.state_dict())
-    with our_warnings() as texts:
-        is_exact = list(second) == list(items)
-    assert (is_exact, len(texts)) == (not shuffle, shuffle)
-    assert all("under a new seed" in text for text in texts)
+    second.load_state_dict(copy.deepcopy(first.state_dict()))
+    return second, list(items)
 
 
-def with_worker(shards, method):
-    return StatefulDataLoader(numbers(shards, "chain"), None, num_workers=1, multiprocessing_context=method)
+def seed_something_else(worker_id):
+    torch.manual_seed(worker_id)
 
 
-def test_a_resume_with_spawned_workers_is_reported(shards):
-    first, second = with_worker(shards, "fork"), with_worker(shards, "spawn")
-    next(iter(first))
-    second.load_state_dict(first.state_dict())
-    with pytest.warns(UserWarning, match="under a new seed"):
-        next(iter(second))
-
-
-def test_a_resume_with_forked_workers_is_reported(shards):
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"num_workers": 1, "worker_init_fn": seed_something_else}])
+@pytest.mark.parametrize("source", ["chain", "samples"])
+def test_a_resume_under_a_new_seed_is_refused(shards, source, options):
+    # The saved epoch's seed is the generator's first draw, and the resumed one's is not.
     torch.manual_seed(0)
-    first, second, third = (with_worker(shards, "fork") for _ in range(3))
-    items = iter(first)
-    next(items)
-    state = first.state_dict()
-    second.load_state_dict(copy.deepcopy(state))
-    assert list(second) != list(items)
-    third.load_state_dict(state)
-    with warnings.catch_warnings():
-        # The worker inherits the filter, and so its warning comes back as an error.
-        warnings.filterwarnings("error", ".*under a new seed")
-        with pytest.raises(UserWarning, match="under a new seed"):
-            list(third)
+    loader, _ = resumed(lambda: StatefulDataLoader(numbers(shards, source), None, **options), 5)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"under a new seed.*DataLoader2"):
+            iter(loader)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_resume_that_needs_no_seed(shards, workers):
+    loader, rest = resumed(lambda: StatefulDataLoader(numbers(shards, "chain", False), None, num_workers=workers), 5)
+    assert list(loader) == rest
+    loader, _ = resumed(lambda: StatefulDataLoader(numbers(shards, "chain"), None, num_workers=workers), 0)
+    assert sorted(loader) == list(range(SAMPLES))
+
+
+def test_workers_and_ranks_without_a_sharding_point_are_refused():
+    def read(workers=0):
+        with pytest.raises(RuntimeError, match="2 workers or ranks would each yield all"):
+            iter(StatefulDataLoader(IterableWrapper(range(4)).map_or_skip(abs), num_workers=workers))
+
+    read(2)
+    in_ranks(2, read)
+
+
+class PicklesItsInput(IterDataPipe):
+    def __init__(self, sources):
+        self.sources = sources
+
+    def __iter__(self):
+        yield from self.sources[0]
+
+    def __getstate__(self):
+        return {"sources": pickle.dumps(self.sources)}
+
+
+def test_the_check_finds_a_shuffle_inside_a_pipe_that_pickles_its_input():
+    def make():
+        return StatefulDataLoader(PicklesItsInput([IterableWrapper(range(20)).shuffle()]).map_or_skip(abs), None)
+
+    with pytest.raises(RuntimeError, match="under a new seed"):
+        iter(resumed(make, 5)[0])

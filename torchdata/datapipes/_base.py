@@ -41,8 +41,8 @@ class Pipe(IterDataPipe[T_co]):
         return [name for name in super().__dir__() if name not in self._unlisted]
 
     def __getstate__(self) -> Any:
-        if get_spawning_popen() is not None:
-            # A worker that is not forked cannot see which loader has started it.
+        if IterDataPipe.getstate_hook is not None or get_spawning_popen() is not None:
+            # Every rank's loader walks the graph to seed it. A spawned worker cannot see the loader that started it.
             check_other_loaders()
         return _configuration(self, IterDataPipe.getstate_hook)
 
