@@ -21,7 +21,8 @@ from typing import Any, NamedTuple
 
 from torchdata.dataloader2 import DataLoader2, MultiProcessingReadingService
 from torchdata.datapipes.iter import IterableWrapper, TarSamples
-from torchdata.datapipes.iter.shards.index import ShardIndex, index_location
+from torchdata.datapipes.iter.shards.index import index_location
+from torchdata.datapipes.iter.shards.tar_format import TarFormat
 
 BATCH = 64
 _LATENCY_SECONDS = 0.03
@@ -50,16 +51,14 @@ def _require(holds: bool) -> None:
 
 def _write_shard(path: Path, numbers: range, sizes: Iterable[int]) -> None:
     """A shard and its index. Each sample is one file that is named by its number."""
-    offsets = []
     with tarfile.open(path, "w") as tar:
         for number, size in zip(numbers, sizes, strict=False):
-            offsets.append(tar.offset)
             member = tarfile.TarInfo(f"{number}.jpg")
             member.size = size
             tar.addfile(member, io.BytesIO(bytes(size)))
     index = Path(index_location(str(path)))
     index.parent.mkdir(exist_ok=True)
-    index.write_bytes(ShardIndex(path.stat().st_size, len(offsets), offsets).to_bytes())
+    index.write_bytes(TarFormat().scan(str(path), {}, tolerant=False).index.to_bytes())
 
 
 def _number_of(sample: dict[str, Any]) -> int:

@@ -6,9 +6,9 @@ import sys
 import tarfile
 from typing import Any
 
-from torchdata.datapipes.iter.shards.indexing import SCAN_THREADS, Scanner
+from torchdata.datapipes.iter.shards.indexing import SCAN_THREADS, write_indexes
 from torchdata.datapipes.iter.shards.locations import find_shards, patterns_in
-from torchdata.datapipes.iter.tar.shard import ReadHistory
+from torchdata.datapipes.iter.shards.tar_format import TarFormat
 
 
 def _options(text: str) -> dict[str, Any]:
@@ -49,10 +49,12 @@ def main(argv: list[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     if arguments.jobs < 1:
         parser.error("--jobs must be at least 1")
-    scanner = Scanner(arguments.storage_options, ReadHistory(), tolerant=arguments.on_error == "warn")
+    options, folder, tolerant = arguments.storage_options, arguments.to or None, arguments.on_error == "warn"
     try:
-        shards = find_shards(patterns_in(arguments.shards), arguments.storage_options)
-        counts = scanner.write_indexes(shards, arguments.to or None, force=arguments.force, threads=arguments.jobs)
+        shards = find_shards(patterns_in(arguments.shards), options)
+        counts = write_indexes(
+            TarFormat(), shards, folder, options, force=arguments.force, tolerant=tolerant, jobs=arguments.jobs
+        )
     except tarfile.ReadError as error:
         print(f"error: {error} To index the other shards anyway, add --on-error warn.", file=sys.stderr)
         return 1

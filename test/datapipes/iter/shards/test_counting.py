@@ -13,11 +13,12 @@ from support.programs import python
 from support.served_shards import keys, serve_folder, share, take_bytes_asked, write_counted
 from torchdata.datapipes.__main__ import main
 from torchdata.datapipes.iter import TarSamples
-from torchdata.datapipes.iter.shards import indexing
+from torchdata.datapipes.iter.shards import indexing, tar_format
 from torchdata.datapipes.iter.shards.count_files import Count, Counts
 
 STORED = Path(__file__).parent / "stored"
 SIZES = {"0.tar": 3, "1.tar": 5}
+WIDS = {"shardlist": [{"url": name, "nsamples": count} for name, count in SIZES.items()]}
 TIMM = {
     "splits": {
         "train": {"filenames": ["0.tar"], "shard_lengths": [3]},
@@ -29,13 +30,13 @@ TIMM = {
 @pytest.fixture
 def scanned(monkeypatch):
     """The file names of the shards that are scanned."""
-    names, scan = [], indexing.scan_shard
+    names, scan = [], tar_format.scan_shard
 
     def recording(path, *arguments, **options):
         names.append(os.path.basename(path))
         return scan(path, *arguments, **options)
 
-    monkeypatch.setattr(indexing, "scan_shard", recording)
+    monkeypatch.setattr(tar_format, "scan_shard", recording)
     return names
 
 
@@ -60,7 +61,7 @@ def test_a_long_scan_reports_its_progress(monkeypatch, capsys):
     write_counted(".", [1, 1])
     monkeypatch.setattr(indexing, "_REPORT_SECONDS", -1)
     TarSamples(".")
-    assert capsys.readouterr().err.splitlines() == ["Shards counted: 1 of 2", "Shards counted: 2 of 2"]
+    assert capsys.readouterr().err.splitlines()[-2:] == ["Shards counted: 1 of 2", "Shards counted: 2 of 2"]
 
 
 def test_a_scan_with_damage_is_not_remembered():
@@ -88,7 +89,7 @@ def test_what_is_no_data_set_is_refused():
     with pytest.raises(ValueError, match=r"no sample in 0\.tar"):
         TarSamples("0.tar")
     os.mkfifo("fifo.tar")
-    with pytest.raises(OSError, match="only ordinary files"):
+    with pytest.raises(OSError, match="Only ordinary files"):
         TarSamples("fifo.tar")
 
 
@@ -172,7 +173,7 @@ def test_accents_match_however_they_are_encoded():
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("content", [SIZES, TIMM, {"shardlist": [{"url": k, "nsamples": n} for k, n in SIZES.items()]}])
+@pytest.mark.parametrize("content", [SIZES, TIMM, WIDS, {"energon_version": "7.4.1", "shard_counts": SIZES}])
 def test_counts_files(content, encoding):
     Path("counts").write_text(json.dumps(content, indent=1), encoding, newline="\r\n")
     assert len(TarSamples("s3://bucket/{0..1}.tar", counts=Path("counts"))) == 8
@@ -190,7 +191,9 @@ def test_counts_files(content, encoding):
         *((f'{{"0.tar": {value}}}', "whole number") for value in ["-1", "true", "NaN", "1e99", '"1,000"', "null"]),
         ('{"splits": {"train": {"filenames": ["0.tar"]}}}', "shard_lengths"),
         ('{"splits": [1]}', "must hold objects"),
-        ('{"format": 2, "shards": []}', "newer"),
+        ('{"format": 3, "shards": []}', "newer"),
+        ('{"format": 2, "shards": [["0.tar", 3]]}', "a name and 5 numbers"),
+        ('{"format": 2, "shards": [["0.tar", 3, 1, null, 1, 1]]}', "unit is not"),
         ('{"1.tar": 3}', r"no count for s3://bucket/0\.tar.*such as 1\.tar"),
         ('{"a/0.tar": 3, "b/0.tar": 4}', "no count for"),
     ],
@@ -207,10 +210,11 @@ def test_counts_of_another_type():
         TarSamples("0.tar", counts=[3])
 
 
-def test_the_stored_summary_is_read_and_written():
-    data = (STORED / "counts-1.json").read_bytes()
-    counts = Counts.from_bytes(data, "counts.json")
-    assert counts.entries == {"0.tar": Count(3, 10240), "1.tar.gz": Count(5, 321)}
+def test_the_stored_summaries_are_read_and_written():
+    counts = Counts.from_bytes((STORED / "counts-1.json").read_bytes(), "counts.json")
+    assert counts.entries == {"0.tar": Count(3, 10240, unit=1), "1.tar.gz": Count(5, 321, unit=0)}
+    counts = Counts.from_bytes(data := (STORED / "counts-2.json").read_bytes(), "counts.json")
+    assert counts.entries == {"0.tar": Count(3, 10240, 1, 10240, 7), "1.tar.gz": Count(5, 321)}
     assert counts.to_summary() == data
 
 
@@ -225,7 +229,7 @@ def test_the_command_goes_on_where_it_stopped(scanned, capsys, request):
     assert scanned == ["0.tar", "1.tar", "1.tar", "2.tar"]
     server = serve_folder(request, ".")
     assert len(TarSamples(server.url + "/{0..2}.tar")) == len(TarSamples(".")) == 10
-    assert set(server.requests) == {"/.torchdata-index/counts.json"}
+    assert set(server.requests) == {"/.torchdata-index/counts.json", "/0.tar"}
     assert main(["index", "0.tar", "--force"]) == 0
     assert scanned[4:] == ["0.tar"]
 

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import tarfile
 import warnings
+import zlib
 from pathlib import Path
 
 import numpy
@@ -96,7 +97,10 @@ def test_each_shard_has_its_index(tmp_path, mixed, suffix):
     with tarfile.open(path) as archive:
         offsets = [entry.offset for entry in archive if entry.name.endswith(".cls")]
     index = ShardIndex.from_bytes(Path(index_location(path)).read_bytes(), path)
-    assert index == ShardIndex(os.path.getsize(path), 4, offsets if suffix == ".tar" else None)
+    data, is_plain = Path(path).read_bytes(), suffix == ".tar"
+    assert index.count[:3] == (4, len(data), is_plain) and index.count.checksum == zlib.crc32(data)
+    assert list(index.offsets or ()) == offsets * is_plain
+    assert list(index.checksums or ()) == [zlib.crc32(data[:end]) for end in [*offsets[1:], None]] * is_plain
     assert sorted(sample[".cls"] for sample in TarSamples(tmp_path, shuffle=True).map(decode_sample)) == [0, 1, 2, 3]
 
 
@@ -154,7 +158,7 @@ def test_samples_with_one_name_stay_apart(tmp_path):
 def test_a_bad_sample_leaves_only_whole_shards(tmp_path, sample, reason):
     with pytest.raises((ValueError, TypeError), match=reason):
         list(IterableWrapper([*labelled(3), sample]).save_to_shards(tmp_path / "{}.tar", max_samples=2))
-    assert files_in(tmp_path) == [".torchdata-index/0.tar.idx", "0.tar"]
+    assert files_in(tmp_path) == [".torchdata-index/0.tar.idx", ".torchdata-index/0.tar.keys", "0.tar"]
 
 
 def test_a_killed_job_leaves_only_whole_shards_and_can_be_run_again(tmp_path):
@@ -196,7 +200,7 @@ def test_any_store_and_no_loss_of_other_data(request, tmp_path, store):
     assert read_object(paths[0]) == before and len(list_urls(folder)) == 2
     with pytest.warns(UserWarning, match=r"1\.tar is left from an earlier run"):
         assert save(labelled(1), overwrite=True) == paths[:1]
-    assert ShardIndex.from_bytes(read_object(index_location(paths[0])), "") == ShardIndex(2048, 1, [0])
+    assert ShardIndex.from_bytes(read_object(index_location(paths[0])), "").count[:3] == (1, 2048, 1)
 
 
 def through_loader2(pipe, workers, start="fork"):

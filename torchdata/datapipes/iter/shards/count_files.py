@@ -6,26 +6,27 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import unquote
 
 from torchdata.datapipes._io.redaction import public_name
-from torchdata.datapipes.iter.shards.index import MAX_SAMPLES, MAX_SHARD_BYTES, is_whole_number, split_location
+from torchdata.datapipes.iter.shards.format import Count
+from torchdata.datapipes.iter.shards.index import (
+    MAX_SAMPLES,
+    MAX_SHARD_BYTES,
+    checked_count,
+    is_whole_number,
+    split_location,
+)
 
 MAX_COUNTS_BYTES = 128 << 20
-# Of the summary that `python -m torchdata.datapipes index` writes for a folder. This is a stored format:
-# {"format": 1, "shards": [{"name": "0.tar", "samples": 1000, "size": 10240}]}
-SUMMARY_VERSION = 1
+# Of the summary that `python -m torchdata.datapipes index` writes for a folder. This is a stored format.
+# Each shard has its name and the fields of `Count`:  {"format": 2, "shards": [["0.tar", 1000, 10240, 1, 10240, 7]]}
+# Format 1 has only sizes:  {"format": 1, "shards": [{"name": "0.tar", "samples": 1000, "size": 10240}]}
+SUMMARY_VERSION = 2
 SUMMARY_NAME = "counts.json"
 _EXAMPLE = '{"train-0.tar": 1000, "train-1.tar": 998}'
-
-
-class Count(NamedTuple):
-    samples: int
-    # The shard's length in bytes when it was counted, if that is known.
-    size: int | None = None
-
-
+_COMPRESSED_NAME = re.compile(r"(?i)\.(?:gz|bz2|xz|lzma|zstd?|lz4|tgz|tbz2?|txz|tzst)\Z")
 # Most shards have the same count. An object for each would set off full garbage collections, which are slow.
 _shared_count = lru_cache(4096)(Count)
 
@@ -42,11 +43,19 @@ def _count(name: Any, samples: Any, size: Any = None) -> tuple[str, Count]:
     if not isinstance(name, str):
         raise ValueError(f"the name of a shard must be a string, but one is {name!r:.60}")
     # The usual case comes first, since a data set may have a million shards.
-    if is_whole_number(samples, MAX_SAMPLES) and (size is None or is_whole_number(size, MAX_SHARD_BYTES)):
-        return name, _shared_count(samples, size)
-    shard = f"{public_name(name):.200}"
-    size = None if size is None else _number(size, f"the size of {shard}", MAX_SHARD_BYTES)
-    return name, Count(_number(samples, f"the count of {shard}"), size)
+    if not is_whole_number(samples, MAX_SAMPLES):
+        samples = _number(samples, f"the count of {public_name(name):.200}")
+    if size is None:
+        return name, _shared_count(samples)
+    if not is_whole_number(size, MAX_SHARD_BYTES):
+        size = _number(size, f"the size of {public_name(name):.200}", MAX_SHARD_BYTES)
+    return name, _shared_count(samples, size, 0 if _COMPRESSED_NAME.search(name) else 1)
+
+
+def _summary_entry(entry: Any) -> tuple[str, Count]:
+    if not (isinstance(entry, list) and len(entry) == 1 + len(Count._fields) and isinstance(entry[0], str)):
+        raise ValueError(f'each of its "shards" must be a name and {len(Count._fields)} numbers')
+    return entry[0], checked_count(*entry[1:])
 
 
 def _objects(value: Any, name: str) -> Iterable[dict[str, Any]]:
@@ -58,10 +67,16 @@ def _objects(value: Any, name: str) -> Iterable[dict[str, Any]]:
 
 def _entries(document: dict[str, Any]) -> Iterator[tuple[str, Count]]:
     if "format" in document and isinstance(document.get("shards"), list):
-        if document["format"] != SUMMARY_VERSION:
+        if document["format"] == SUMMARY_VERSION:
+            yield from map(_summary_entry, document["shards"])
+        elif document["format"] == 1:
+            for shard in _objects(document["shards"], "shards"):
+                yield _count(shard.get("name"), shard.get("samples"), shard.get("size"))
+        else:
             raise ValueError(f"its format is not {SUMMARY_VERSION}, so it needs a newer torchdata-datapipes")
-        for shard in _objects(document["shards"], "shards"):
-            yield _count(shard.get("name"), shard.get("samples"), shard.get("size"))
+    elif isinstance(document.get("shard_counts"), dict):
+        # Energon's `.nv-meta/.info.json`.
+        yield from (_count(name, samples) for name, samples in document["shard_counts"].items())
     elif isinstance(document.get("splits"), (dict, list)):
         # timm's `_info.json`.
         for split in _objects(document["splits"], "splits"):
@@ -112,11 +127,11 @@ class Counts:
         return any(count.size is not None for count in self.entries.values())
 
     @classmethod
-    def from_mapping(cls, mapping: Mapping[Any, Any]) -> "Counts":
+    def from_mapping(cls, mapping: Mapping[Any, Any], pipe: str) -> "Counts":
         try:
             return cls(dict(_count(str(name), samples) for name, samples in mapping.items()))
         except ValueError as error:
-            raise ValueError(f"In TarSamples' `counts`, {error}.") from None
+            raise ValueError(f"In {pipe}' `counts`, {error}.") from None
 
     @classmethod
     def from_bytes(cls, data: bytes, location: str) -> "Counts":
@@ -127,7 +142,7 @@ class Counts:
             raise ValueError(f"Cannot read counts from {public_name(location)}: {error}.") from None
 
     def to_summary(self) -> bytes:
-        shards = [{"name": name, **count._asdict()} for name, count in sorted(self.entries.items())]
+        shards = [[name, *count] for name, count in sorted(self.entries.items())]
         return json.dumps({"format": SUMMARY_VERSION, "shards": shards}, separators=(",", ":")).encode() + b"\n"
 
     def of(self, shard: str) -> Count | None:
@@ -150,10 +165,14 @@ class Counts:
         return self._by_file_name.get(unicodedata.normalize("NFC", name))
 
 
-def count_in_stats(data: bytes, location: str) -> Count:
-    """The count in the `N_stats.json` that img2dataset writes beside `N.tar`."""
+def count_in_stats(data: bytes, location: str) -> Count | None:
+    """The count in the `N_stats.json` that img2dataset writes beside `N.tar`, or None if it has no count."""
     try:
+        stats = _document(data, '{"successes": 1000}')
+        # These are video2dataset's, whose "successes" counts videos. It stores failures too, and clips as samples.
+        if "failed_to_subsample" in stats or "bytes_downloaded" in stats:
+            return None
         # Its "count" includes the downloads that failed.
-        return Count(_number(_document(data, '{"successes": 1000}').get("successes"), '"successes"'))
+        return Count(_number(stats.get("successes"), '"successes"'))
     except ValueError as error:
         raise ValueError(f"Cannot read a count from {public_name(location)}: {error}.") from None

@@ -15,9 +15,8 @@ from torchdata.datapipes._io.sources import ByteSource
 from torchdata.datapipes._io.stores import open_source
 from torchdata.datapipes.iter.shards.cache import BlockCache, CachedSource, object_key
 from torchdata.datapipes.iter.shards.count_files import Count
-from torchdata.datapipes.iter.shards.counting import wrong_count
 from torchdata.datapipes.iter.shards.index import MAX_INDEX_BYTES, ShardIndex, beside, index_location, index_name
-from torchdata.datapipes.iter.shards.indexing import ABSENT, index_command, local_index
+from torchdata.datapipes.iter.shards.indexing import ABSENT, index_command, wrong_count
 from torchdata.datapipes.iter.shards.locations import is_local, options_for
 from torchdata.datapipes.iter.shards.order import Span
 
@@ -136,8 +135,6 @@ class Opener:
         return CachedSource(source, self._cache, object_key(location, source.size, source.version))
 
     def _index(self, shard: str) -> ShardIndex | None:
-        if self._summary is None and is_local(shard):
-            return local_index(shard, offsets=True)
         location = index_location(shard) if self._summary is None else beside(self._summary, index_name(shard))
         try:
             with closing(self._source(location, shard)) as source:
@@ -152,7 +149,7 @@ class Opener:
         # Without a size, nothing ties an index to the shard.
         if size is None or (index := self._index(shard)) is None:
             return None
-        if index.size != size:
+        if index.count.size != size:
             warnings.warn(
                 f"The index of {public_name(shard)} is stale, so TarSamples reads that shard from its start. "
                 f"Write it again with: {index_command([shard])}",
@@ -160,7 +157,7 @@ class Opener:
             )
             return None
         # If the two counts differ, reading from the start shows which is wrong.
-        return index.offsets if index.samples == samples else None
+        return index.offsets if index.count.samples == samples else None
 
     def open(self, shard: str, count: Count, spans: list[Span], window: int, spare: float) -> OpenShard:
         """`shard`, ready for the samples in `spans`. It fetches `window` bytes ahead, and `spare` samples in vain."""

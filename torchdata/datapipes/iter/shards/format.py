@@ -1,7 +1,11 @@
 """What a format of shards must do: count a shard, and read samples of it. The sharded sources do all else."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from torchdata.datapipes.iter.shards.index import ShardIndex
+    from torchdata.datapipes.iter.shards.store import Shard
 
 Sample = dict[str, Any]
 
@@ -17,6 +21,8 @@ class Count(NamedTuple):
     unit: int = 0
     # The bytes that all of its samples take once they are decompressed, if that is known.
     unpacked: int | None = None
+    # A CRC-32 of the shard's content when it was counted, if that is known. Readers refuse a shard that has another.
+    checksum: int | None = None
 
 
 class ShardReader(Protocol):
@@ -39,3 +45,31 @@ class ShardStore(Protocol):
 
     def keys(self, location: str, count: Count) -> Iterator[str]:
         """The keys of the shard's samples, in stored order."""
+
+
+class Scan(NamedTuple):
+    """What a look at a whole shard has found."""
+
+    index: "ShardIndex"
+    # The samples' keys without the shard's name, for a format that has keys.
+    keys: Sequence[str] | None = None
+    # False if damage was tolerated. The count then is of the samples before it.
+    is_sound: bool = True
+
+
+class Format(Protocol):
+    """A kind of shard. It is small, and is pickled with its pipe."""
+
+    # The name of its pipe, for messages.
+    pipe: str
+    # How the names of its files end, in lower case, with the most usual first.
+    suffixes: tuple[str, ...]
+    # Whether a shard states its own count, so that scanning a remote one is quick.
+    has_footer: bool
+
+    def scan(self, location: str, options: Mapping[str, Any], *, tolerant: bool) -> Scan:
+        """Count a shard. Damage is an error, or a warning if `tolerant`. A failure of the store is always an error."""
+
+    def reader(self, shard: "Shard") -> ShardReader: ...
+
+    def keys(self, shard: "Shard") -> Iterator[str]: ...

@@ -1,29 +1,49 @@
-"""A shard's index: how many samples it has, and where each starts. This is a stored format.
+"""A shard's index: how many samples it has, where they lie, and their checksums. This is a stored format.
 
 The index of `FOLDER/NAME` is `FOLDER/.torchdata-index/NAME.idx`, where no `*.tar` and no listing of the folder's
-files finds it. It is one JSON object:
+files finds it. It is one line of JSON:
 
-    {"format": 1, "size": 10240, "version": null, "samples": 2, "blocks": [0, 4]}
+    {"format":2,"samples":2,"size":10240,"unit":1,"unpacked":10240,"checksum":7,"version":null,"gather":false,
+     "scale":512,"blocks":[0,4],"rows":null,"lines":null,"checksums":"AQAAAAcAAAA=","check":9}
 
-`size` and `version` are the shard's. `blocks` has, for each sample, the distance from the previous sample's first
-header to its own in tar's blocks of 512 bytes. It is null for a shard that can only be read from its start.
+It begins with the fields of `Count`. A shard that can be read by range is divided into pieces: a sample of a tar, or
+some lines of JSON. `blocks` has the distance from each piece's predecessor, in units of `scale` bytes, or is null.
+`rows` and `lines` have the number of samples and of lines in each piece, or are null if each piece is one sample.
+`checksums` has the CRC-32 of the shard from its start to the end of each piece, as little-endian numbers in base64.
+Since they run on, one call checks any number of neighbouring pieces. `check` is the CRC-32 of the text before it.
+
+Format 1 has only `samples`, `size`, `version` and `blocks`, with a scale of 512.
+
+The keys of a tar's samples are in `NAME.keys`, which training does not fetch:
+
+    {"format":2,"checksum":7,"keys":["cat","dog"],"check":5}
 """
 
+import base64
 import json
 import os
 import re
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 from tarfile import BLOCKSIZE
 from typing import Any
 
-from torchdata.datapipes._io.redaction import public_name
+import numpy as np
 
-FORMAT_VERSION = 1
+from torchdata.datapipes._io.redaction import public_name
+from torchdata.datapipes.iter.shards.format import Count
+
+try:
+    # The same checksum as zlib's, five times as fast. It has no wheel for some processors.
+    from zlib_ng.zlib_ng import crc32
+except ImportError:
+    from zlib import crc32  # type: ignore[assignment]
+
+FORMAT_VERSION = 2
 INDEX_FOLDER = ".torchdata-index"
-# Enough for some ten million samples in one shard.
-MAX_INDEX_BYTES = 64 << 20
+# Enough for some thirty million samples in one tar.
+MAX_INDEX_BYTES = 256 << 20
 MAX_SAMPLES = 1 << 42
 MAX_SHARD_BYTES = 1 << 62
 # In one of fsspec's chains, such as `zip://0.tar::s3://bucket/all.zip`, the archive that holds the shard comes last.
@@ -57,65 +77,147 @@ def is_whole_number(value: Any, limit: int) -> bool:
     return type(value) is int and 0 <= value <= limit
 
 
+def checked_count(samples: Any, *others: Any) -> Count:
+    """The `Count` with these stored fields."""
+    if not is_whole_number(samples, MAX_SAMPLES):
+        raise ValueError("its number of samples is not a whole number")
+    for name, value in zip(Count._fields[1:], others, strict=True):
+        if not (is_whole_number(value, MAX_SHARD_BYTES) or (value is None and name != "unit")):
+            raise ValueError(f"its {name} is not a whole number")
+    return Count(samples, *others)
+
+
+def _sealed(fields: dict[str, Any]) -> bytes:
+    text = json.dumps({"format": FORMAT_VERSION, **fields}, separators=(",", ":")).encode()[:-1]
+    return b'%s,"check":%d}\n' % (text, crc32(text))
+
+
+def _fields_in(data: bytes, *, is_whole: bool = True) -> dict[str, Any]:
+    if len(data) > MAX_INDEX_BYTES:
+        raise ValueError(f"it is larger than {MAX_INDEX_BYTES >> 20} MB")
+    try:
+        fields = json.loads(data)
+    except RecursionError:
+        fields = None
+    if not isinstance(fields, dict) or type(fields.get("format")) is not int:
+        raise ValueError("it is not an index of a shard")
+    if fields["format"] == 1:
+        return {"unit": int(None not in (fields.get("blocks"), fields.get("size"))), "scale": BLOCKSIZE, **fields}
+    if fields["format"] != FORMAT_VERSION:
+        raise ValueError(f"its format is not {FORMAT_VERSION}, so it needs a newer torchdata-datapipes")
+    if is_whole and fields.get("check") != crc32(data.rpartition(b',"check":')[0]):
+        raise ValueError("it does not match its checksum")
+    return fields
+
+
+def _sums(steps: Any, scale: Any = 1) -> "array[int] | None":
+    """The running sums of a stored list."""
+    if steps is None:
+        return None
+    values = np.array(steps)
+    if values.ndim != 1 or (len(values) and values.dtype.kind != "i") or type(scale) is not int:
+        raise ValueError("its offsets are not whole numbers")
+    return array("q", (values.cumsum(dtype=np.int64) * scale).tobytes())
+
+
+def _steps(sums: Sequence[int] | None, scale: int = 1) -> list[int] | None:
+    return None if sums is None else (np.diff(np.asarray(sums, np.int64), prepend=0) // scale).tolist()
+
+
 @dataclass(frozen=True)
 class ShardIndex:
     """What is known of one shard. To write an index, save `to_bytes()` at `index_location(shard)`."""
 
-    # The shard's length in bytes as stored, or None where its store does not tell it.
-    size: int | None
-    samples: int
-    # The offset of each sample's first header, be it an extended one. None for a compressed shard.
+    count: Count
+    # The offset of each piece, or None for a shard that has no pieces.
     offsets: Sequence[int] | None = None
-    # The store's version of the shard, if known. A copy has another, so readers go by the size and what they find.
+    # These three run from the start of the shard to the end of each piece. Format 1 has no checksums.
+    checksums: Sequence[int] | None = None
+    rows: Sequence[int] | None = None
+    lines: Sequence[int] | None = None
+    # The store's version of the shard, if known. A copy has another, so readers go by the size and the checksums.
     version: str | None = None
+    # Whether the files of some sample in a tar are not neighbours.
+    gather: bool = False
 
-    def __post_init__(self) -> None:
-        if not is_whole_number(self.samples, MAX_SAMPLES):
-            raise ValueError("its number of samples is not a whole number")
-        if not (self.size is None or is_whole_number(self.size, MAX_SHARD_BYTES)):
-            raise ValueError("its size is not a whole number")
-        if not (self.version is None or isinstance(self.version, str)):
-            raise ValueError("its version is not a string")
-        if self.offsets is None:
-            return
-        if len(self.offsets) != self.samples:
-            raise ValueError(f"it has {len(self.offsets)} offsets for {self.samples} samples")
-        bounds = [-1, *self.offsets, MAX_SHARD_BYTES if self.size is None else self.size]
-        if any(a >= b for a, b in pairwise(bounds)) or any(offset % BLOCKSIZE for offset in self.offsets):
-            raise ValueError(f"its offsets are not rising multiples of {BLOCKSIZE} within the shard")
+    @property
+    def nbytes(self) -> int:
+        return len(self.offsets or ()) * (12 if self.rows is None else 28)
+
+    def start_of(self, piece: int) -> int:
+        """The offset of a piece. The first begins with the shard, and the one after the last at its end."""
+        offsets = self.offsets or ()
+        return 0 if not piece else offsets[piece] if piece < len(offsets) else self.count.size or 0
+
+    def matches(self, first: int, last: int, data: bytes | memoryview) -> bool:
+        """Whether `data` is the pieces from `first` to before `last`, as far as the index can tell."""
+        if len(data) != self.start_of(last) - self.start_of(first):
+            return False
+        sums = self.checksums
+        return sums is None or crc32(data, sums[first - 1] if first else 0) == sums[last - 1]
+
+    def fingerprints(self) -> list[int]:
+        """For each piece, a checksum that depends only on its own bytes."""
+        sums = [0, *(self.checksums or ())]
+        # A CRC is linear, so running over as many zeros from the same start cancels all that lies before the piece.
+        sizes = (self.start_of(piece + 1) - self.start_of(piece) for piece in range(len(sums) - 1))
+        return [sums[piece + 1] ^ crc32(bytes(size), sums[piece]) for piece, size in enumerate(sizes)]
 
     def to_bytes(self) -> bytes:
-        blocks = None if self.offsets is None else [(b - a) // BLOCKSIZE for a, b in pairwise([0, *self.offsets])]
-        fields = {"size": self.size, "version": self.version, "samples": self.samples, "blocks": blocks}
-        return json.dumps({"format": FORMAT_VERSION, **fields}, separators=(",", ":")).encode() + b"\n"
+        scale = 1 if any(offset % BLOCKSIZE for offset in self.offsets or ()) else BLOCKSIZE
+        checksums = None if self.checksums is None else base64.b64encode(np.asarray(self.checksums, "<u4").tobytes())
+        pieces = {"blocks": _steps(self.offsets, scale), "rows": _steps(self.rows), "lines": _steps(self.lines)}
+        head = {**self.count._asdict(), "version": self.version, "gather": self.gather, "scale": scale}
+        return _sealed({**head, **pieces, "checksums": None if checksums is None else checksums.decode()})
 
     @classmethod
     def from_bytes(cls, data: bytes, location: str) -> "ShardIndex":
         """The index in `data`. Raises ValueError, with the name `location`, for anything else."""
         try:
-            return cls._parse(data)
-        except (ValueError, RecursionError) as error:
+            return cls._from_fields(_fields_in(data))
+        except (ValueError, TypeError) as error:
             raise ValueError(f"Cannot read the index {public_name(location)}: {error}.") from None
 
     @classmethod
-    def _parse(cls, data: bytes) -> "ShardIndex":
-        if len(data) > MAX_INDEX_BYTES:
-            raise ValueError(f"it is larger than {MAX_INDEX_BYTES >> 20} MB")
-        fields = json.loads(data)
-        if not isinstance(fields, dict) or type(fields.get("format")) is not int:
-            raise ValueError("it is not an index of a tar shard")
-        if fields["format"] != FORMAT_VERSION:
-            raise ValueError(f"its format is not {FORMAT_VERSION}, so it needs a newer torchdata-datapipes")
-        blocks, offsets = fields.get("blocks"), None
-        if blocks is not None:
-            if not (isinstance(blocks, list) and all(is_whole_number(n, MAX_SHARD_BYTES) for n in blocks)):
-                raise ValueError("its offsets are not whole numbers")
-            offsets = [block * BLOCKSIZE for block in accumulate(blocks)]
-        samples: Any = fields.get("samples")
-        return cls(fields.get("size"), samples, offsets, fields.get("version"))
+    def from_head(cls, head: bytes) -> "ShardIndex":
+        """The index that begins with `head`, without its pieces. It is checked only once it is read whole."""
+        start, found, rest = head.partition(b',"blocks":')
+        if found:
+            head = start + (b"}" if rest.startswith(b"null") else b',"blocks":[]}')
+        fields = _fields_in(head, is_whole=False)
+        return cls(checked_count(*map(fields.get, Count._fields)), version=fields.get("version"))
+
+    @classmethod
+    def _from_fields(cls, fields: dict[str, Any]) -> "ShardIndex":
+        count, version = checked_count(*map(fields.get, Count._fields)), fields.get("version")
+        if not (version is None or isinstance(version, str)):
+            raise ValueError("its version is not a string")
+        if (offsets := _sums(fields.get("blocks"), fields.get("scale"))) is None or count.size is None:
+            return cls(count, version=version, gather=bool(fields.get("gather")))
+        rows, lines, checksums = _sums(fields.get("rows")), _sums(fields.get("lines")), fields.get("checksums")
+        if checksums is not None:
+            checksums = array("I", np.frombuffer(base64.b64decode(checksums), "<u4").astype(np.uint32).tobytes())
+        lengths = {len(part) for part in (offsets, rows, lines, checksums) if part is not None}
+        if len(lengths) > 1 or (rows[-1] if rows else len(offsets)) != count.samples:
+            raise ValueError(f"it has {len(offsets)} offsets for {count.samples} samples")
+        if (np.diff(offsets, prepend=-1, append=count.size) <= 0).any():
+            raise ValueError("its offsets are not rising within the shard")
+        return cls(count, offsets, checksums, rows, lines, version)
 
 
-def without_offsets(head: bytes) -> bytes | None:
-    """The index that begins with `head`, less its offsets, if that is enough. It parses far quicker."""
-    fields, found, _ = head.partition(b',"blocks":')
-    return fields + b"}" if found else None
+def keys_location(index: str) -> str:
+    """Where the keys are that belong to the index at this location."""
+    return beside(index, split_location(index)[1].removesuffix(".idx") + ".keys")
+
+
+def keys_to_bytes(keys: Sequence[str], count: Count) -> bytes:
+    return _sealed({"checksum": count.checksum, "keys": list(keys)})
+
+
+def keys_from_bytes(data: bytes, count: Count) -> list[str]:
+    """The keys in `data`. Raises ValueError unless they are those of the shard that has this count."""
+    fields = _fields_in(data)
+    keys = fields.get("keys")
+    if not isinstance(keys, list) or (len(keys), fields.get("checksum")) != (count.samples, count.checksum):
+        raise ValueError("the keys are those of another shard")
+    return keys

@@ -18,11 +18,11 @@ from torchdata.datapipes.iter.shards.cache import BLOCK_BYTES, BlockCache
 from torchdata.datapipes.iter.shards.counting import find_counts
 from torchdata.datapipes.iter.shards.fetching import Opener
 from torchdata.datapipes.iter.shards.index import MAX_SAMPLES
-from torchdata.datapipes.iter.shards.indexing import Scanner
 from torchdata.datapipes.iter.shards.locations import Location, find_shards, patterns_in
 from torchdata.datapipes.iter.shards.order import Interval, Line, Share, derived_seed, remaining, share_of
 from torchdata.datapipes.iter.shards.reading import Reader
 from torchdata.datapipes.iter.shards.table import _ShardTable
+from torchdata.datapipes.iter.shards.tar_format import TarFormat
 from torchdata.datapipes.iter.tar.shard import ReadHistory
 from torchdata.datapipes.utils.arguments import as_integer, at_least
 
@@ -114,8 +114,9 @@ class TarSamples(Pipe[dict[str, Any]], ShardingPoint):
         patterns = patterns_in(shards)
         locations = find_shards(patterns, self.storage_options)
         self._history = ReadHistory()
-        scanner = Scanner(self.storage_options, self._history, tolerant=on_error == "warn")
-        found, self._summary = find_counts(locations, patterns, counts, scanner)
+        found, self._summary = find_counts(
+            TarFormat(), locations, patterns, counts, storage_options=self.storage_options, tolerant=on_error == "warn"
+        )
         self._table = _ShardTable(locations, found)
 
     def declare_traits(self) -> Traits:

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 from torchdata.datapipes._io.redaction import public_name
 from torchdata.datapipes._io.sources import read_ahead_bytes
-from torchdata.datapipes.iter.shards.counting import wrong_count
 from torchdata.datapipes.iter.shards.fetching import Opener, Opening, OpenShard, Stretch
-from torchdata.datapipes.iter.shards.indexing import index_command, is_cut_short
+from torchdata.datapipes.iter.shards.indexing import index_command, wrong_count
 from torchdata.datapipes.iter.shards.locations import allows_threads, is_local
 from torchdata.datapipes.iter.shards.order import Share, Span
 from torchdata.datapipes.iter.shards.table import _ShardTable
+from torchdata.datapipes.iter.shards.tar_format import TarFormat
 from torchdata.datapipes.iter.tar.shard import ReadHistory, shard_samples
 
 # None stands for a sample that damage has taken.
@@ -142,7 +142,9 @@ class Reader:
             raise tarfile.ReadError(f"{error} If only its index is stale, run: {command}") from error
         if found == stretch.last or damage:
             return
-        if not (self._opener.tolerant and is_cut_short(part.location, self._opener.options)):
+        if not (
+            self._opener.tolerant and not TarFormat().scan(part.location, self._opener.options, tolerant=True).is_sound
+        ):
             fault = "the shard does not fit its index" if shard.has_offsets else f"the shard has {found}"
             raise wrong_count(part.location, f"it is {part.samples}, but {fault}")
         warnings.warn(

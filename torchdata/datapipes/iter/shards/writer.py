@@ -21,7 +21,9 @@ from torchdata.datapipes._io.stores import open_source, publish_file
 from torchdata.datapipes._io.writing import replacing
 from torchdata.datapipes._ranks import rank_and_world_size, worker_and_count
 from torchdata.datapipes._traits import Traits
-from torchdata.datapipes.iter.shards.index import ShardIndex, index_location
+from torchdata.datapipes.iter.shards.format import Count, Scan
+from torchdata.datapipes.iter.shards.index import ShardIndex, crc32, index_location
+from torchdata.datapipes.iter.shards.indexing import save_index
 from torchdata.datapipes.iter.shards.locations import is_http, is_local
 from torchdata.datapipes.iter.tar.headers import MAX_NAME_CHARACTERS
 from torchdata.datapipes.utils.arguments import as_bound
@@ -97,14 +99,19 @@ class _Shard:
         compression = _COMPRESSIONS.get(location.rpartition(".")[2].lower())
         self._file, self._location, self._number = file, location, number
         self._compressor = compressor(compression) if compression else None
-        self._stems: set[str] = set()
-        self._stored_bytes = self._tar_bytes = 0
+        # For each sample's name, the checksum of all that is stored before it.
+        self._stems: dict[str, int] = {}
+        self._stored_bytes = self._tar_bytes = self._checksum = 0
         self._has_renamed = False
         self.offsets: list[int] = []
 
     def _write(self, data: bytes) -> None:
         self._tar_bytes += len(data)
-        self._stored_bytes += self._file.write(self._compressor.compress(data) if self._compressor else data)
+        self._store(self._compressor.compress(data) if self._compressor else data)
+
+    def _store(self, data: bytes) -> None:
+        self._stored_bytes += self._file.write(data)
+        self._checksum = crc32(data, self._checksum)
 
     def add(self, sample: _Sample, max_bytes: int) -> bool:
         """Write `sample`, unless the shard has no room for it. The first sample always goes in."""
@@ -125,17 +132,19 @@ class _Shard:
                 f"repeated name gets a number, as in {stem!r}. Set `__key__` to choose the names yourself.",
                 stacklevel=1,
             )
-        self._stems.add(stem)
+        self._stems[stem] = self._checksum
         self.offsets.append(self._tar_bytes)
         for block in blocks:
             self._write(block)
         return True
 
-    def finish(self) -> ShardIndex:
+    def finish(self) -> Scan:
         self._write(_END_MARKER)
         if self._compressor:
-            self._stored_bytes += self._file.write(self._compressor.flush())
-        return ShardIndex(self._stored_bytes, len(self.offsets), None if self._compressor else self.offsets)
+            self._store(self._compressor.flush())
+        count = Count(len(self.offsets), self._stored_bytes, int(not self._compressor), self._tar_bytes, self._checksum)
+        checksums = [*self._stems.values(), self._checksum][1:]
+        return Scan(ShardIndex(count, self.offsets, checksums) if count.unit else ShardIndex(count), list(self._stems))
 
 
 def _checked_pattern(pattern: Any) -> str:
@@ -268,9 +277,9 @@ class ShardSaver(Stage[str]):
                 shard = _Shard(file, location, number)
                 while waiting is not None and shard.add(waiting, self.max_bytes):
                     waiting = None if len(shard.offsets) == self.max_samples else next(samples, None)
-                index = shard.finish()
+                scan = shard.finish()
             self._refuse_to_replace(location, draft)
-        publish_file(index_location(location), index.to_bytes(), self.storage_options)
+        save_index(index_location(location), scan, self.storage_options)
         return waiting
 
     def process_items(self, items: Iterable[Any]) -> Iterator[str]:

@@ -1,0 +1,277 @@
+"""Tar shards, read as the sharded sources read them: by their counts and the numbers of their samples."""
+
+import gzip
+import io
+import json
+import os
+import pickle
+import random
+import tarfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from support.errors import all_text_of
+from support.resources import no_leaks
+from support.served_shards import serve_folder, take_bytes_asked, write_counted
+from support.shards import checked_key, payload, tar_bytes, write_tar
+from torchdata.datapipes.__main__ import main
+from torchdata.datapipes.iter import IterableWrapper
+from torchdata.datapipes.iter.shards import store as store_module
+from torchdata.datapipes.iter.shards.cache import BlockCache
+from torchdata.datapipes.iter.shards.counting import find_counts
+from torchdata.datapipes.iter.shards.format import Count
+from torchdata.datapipes.iter.shards.store import Store
+from torchdata.datapipes.iter.shards.tar_format import TarFormat
+
+# A sample of `write_counted` takes two headers and four blocks of data.
+SAMPLE_BYTES = 6 * 512
+INDEX = Path(".torchdata-index/0.tar.idx")
+both_modes = pytest.mark.parametrize("tolerant", [False, True], ids=["raise", "warn"])
+
+
+class Opened:
+    """One shard with its count and a store."""
+
+    def __init__(self, location, counts=None, tolerant=False, cache=None):
+        options = {"storage_options": {}, "tolerant": tolerant}
+        (self.count,), summary = find_counts(TarFormat(), [location], [location], counts, **options)
+        self.location, self.store = location, Store(TarFormat(), cache=cache, summary=summary, **options)
+
+    def samples(self, *calls):
+        with closing(self.store.reader(self.location, self.count)) as reader:
+            results = [reader.read(numbers) for numbers in calls or [range(self.count.samples)]]
+        return [sample for result in results for sample in result]
+
+    def read(self, *calls):
+        return [sample and checked_key(sample) for sample in self.samples(*calls)]
+
+
+def served(request, **options):
+    assert main(["index", "."]) == 0
+    server = serve_folder(request, ".", **options)
+    return Opened(server.url + "/0.tar"), server
+
+
+def as_format_1():
+    fields = json.loads(INDEX.read_bytes())
+    INDEX.write_text(json.dumps({"format": 1} | {name: fields[name] for name in ("size", "samples", "blocks")}))
+    INDEX.with_name("counts.json").unlink()
+
+
+def contents(samples):
+    return [
+        {name: value if name == "__key__" else (value.name, value.read()) for name, value in s.items()} for s in samples
+    ]
+
+
+@pytest.mark.parametrize("place", ["local", "cached", "http", "no ranges", "chunked"])
+@pytest.mark.parametrize("kind", ["scanned", "counted", "format 1", "compressed"])
+def test_any_numbers_give_their_samples(request, tmp_path, place, kind):
+    expected = write_counted(".", [60])
+    if kind == "compressed":
+        Path("0.tar").write_bytes(gzip.compress(Path("0.tar").read_bytes()))
+    assert main(["index", "."]) == 0
+    if kind == "format 1":
+        as_format_1()
+    options = {"no ranges": {"ranges": False}, "chunked": {"ranges": False, "framing": "chunked"}}.get(place, {})
+    location = "0.tar" if place == "local" else serve_folder(request, ".", **options).url + "/0.tar"
+    cache = BlockCache(str(tmp_path / "cache"), 1 << 24) if place == "cached" else None
+    shard, rng = Opened(location, {"0.tar": 60} if kind == "counted" else None, cache=cache), random.Random(0)
+    assert shard.count.unit == (kind in ("scanned", "format 1") and not options)
+    for size in 1, 5, 50, 60:
+        numbers = sorted(rng.sample(range(60), size))
+        assert shard.read(numbers[: size // 2], numbers[size // 2 :]) == [expected[number] for number in numbers]
+    assert [key[-9:] for key in shard.store.keys(location, shard.count)] == expected
+
+
+@pytest.mark.parametrize("form", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_samples_are_those_of_the_chain(form):
+    names = ["README", "a.txt", "a.seg.png", "._a.txt", "./d/b.txt", "d/LICENSE", "d/b.cls", "é" * 90 + ".txt", "z.txt"]
+    with tarfile.open("0.tar", "w", format=form) as tar:
+        for size, name in enumerate(names):
+            folder, info = tarfile.TarInfo("folder.d"), tarfile.TarInfo(name)
+            folder.type, info.size, info.mtime = tarfile.DIRTYPE, size * 128 % 1024, 1.5
+            if size % 3 == 0:
+                tar.addfile(folder)
+            tar.addfile(info, io.BytesIO(payload(name, info.size)))
+    expected = contents(IterableWrapper(["0.tar"]).open_files("b").load_from_tar().webdataset())
+    shard = Opened("0.tar")
+    assert shard.count.unit == 1 and len(expected) == 4
+    assert (
+        contents(shard.samples()) == contents(pickle.loads(pickle.dumps(shard.samples([0], [1], [2, 3])))) == expected
+    )
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_an_unsorted_shard_gives_whole_samples(request, remote):
+    write_tar("0.tar", [f"{number}{extension}" for extension in (".jpg", ".cls") for number in range(5)])
+    shard = served(request)[0] if remote else Opened("0.tar")
+    assert (shard.count.samples, shard.count.unit, shard.read()) == (5, 0, list("01234"))
+    assert [len(sample) for sample in shard.samples()] == [3] * 5
+
+
+def test_keys_come_from_beside_the_index(request):
+    write_counted(".", [50])
+    shard, server = served(request)
+    expected = [sample["__key__"] for sample in shard.samples()]
+    take_bytes_asked(server)
+    assert list(shard.store.keys(shard.location, shard.count)) == expected
+    assert server.requests == ["/.torchdata-index/0.tar.keys"]
+
+
+def test_a_pickled_sample_leaves_its_neighbours_behind():
+    write_counted(".", [50])
+    assert len(pickle.dumps(Opened("0.tar").samples()[7])) < SAMPLE_BYTES
+
+
+@pytest.mark.parametrize(("share", "requests", "waste"), [(1, 1, 1.01), (0.9, 1, 1.15), (0.02, 8, 1.34)])
+def test_gaps_are_fetched_only_while_they_are_cheap(request, share, requests, waste):
+    write_counted(".", [400])
+    shard, server = served(request)
+    shard.read([0])
+    take_bytes_asked(server)
+    numbers = sorted(random.Random(0).sample(range(400), int(400 * share)))
+    shard.read(numbers)
+    assert len(server.requests) <= requests
+    assert take_bytes_asked(server) <= waste * len(numbers) * SAMPLE_BYTES
+
+
+def test_threads_share_one_small_request_for_the_index(request):
+    expected = write_counted(".", [1000])
+    shard, server = served(request)
+    take_bytes_asked(server)
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(lambda number: shard.read([number])[0], range(16))) == expected[:16]
+    assert server.requests.count(f"/{INDEX}") == 1 and len(server.requests) == 17
+    assert INDEX.stat().st_size < 8 * 1000
+
+
+def test_only_recent_indexes_are_kept(request, monkeypatch):
+    monkeypatch.setattr(store_module, "_MOST_BYTES", 300)
+    write_counted(".", [10] * 5)
+    shard, server = served(request)
+    for number in 0, 1, 0, 2, 0, 3, 0, 4, 0, 1:
+        shard.store.reader(f"{server.url}/{number}.tar", Count(10, unit=1)).read([0])
+    assert [server.requests.count(f"/.torchdata-index/{number}.tar.idx") for number in range(2)] == [1, 2]
+
+
+def test_a_stream_fetches_little_ahead_and_leaves_nothing_open(request):
+    expected = write_counted(".", [2000])
+    server = serve_folder(request, ".")
+    assert Opened(server.url + "/0.tar", {"0.tar": 2000}).read([0], [20]) == [expected[0], expected[20]]
+    assert take_bytes_asked(server) < 500 * SAMPLE_BYTES
+    with no_leaks(only_files=True):
+        assert Opened("0.tar").read([3]) == Opened("0.tar", {"0.tar": 2000}).read([3])
+
+
+@pytest.mark.parametrize("index", [None, b"<html>", b'{"format":1,"size":512,"samples":1,"blocks":[0]}', "flipped"])
+def test_a_useless_index_costs_one_scan(request, index):
+    expected = write_counted(".", [10])
+    shard, server = served(request)
+    resource = server.routes[f"/{INDEX}"]
+    resource.body = resource.body.replace(b"[0,6,6", b"[0,6,9") if index == "flipped" else index or b""
+    resource.status = 200 if index else 404
+    take_bytes_asked(server)
+    with pytest.warns(UserWarning, match=r"index of .*0\.tar is missing, damaged or stale"):
+        assert [shard.read([number])[0] for number in range(10)] == expected
+    assert take_bytes_asked(server) < 2.1 * os.path.getsize("0.tar")
+
+
+@both_modes
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+@pytest.mark.parametrize("source", ["mapping", "summary"])
+@pytest.mark.parametrize(("count", "fault"), [(9, "has (more|10)"), (11, "has 10"), (0, "has 10")])
+def test_a_wrong_count_is_an_error_that_names_the_shard(count, fault, source, compress, tolerant):
+    write_counted(".", [10])
+    size = Path("0.tar").write_bytes(compress(Path("0.tar").read_bytes()))
+    Path("old.json").write_text(
+        json.dumps({"format": 1, "shards": [{"name": "0.tar", "samples": count, "size": size}]})
+    )
+    with pytest.raises(ValueError, match=rf"count of 0\.tar is wrong.*{fault}.*--force 0\.tar"):
+        Opened("0.tar", {"0.tar": count} if source == "mapping" else "old.json", tolerant).read([count - 1])
+
+
+NAMES = [f"{number:02}.bin" for number in range(12)]
+REWRITTEN = {
+    "longer": NAMES + [f"x{number}.txt" for number in range(20)],
+    "reversed": NAMES[::-1],
+    "two swapped": [NAMES[1], NAMES[0], *NAMES[2:]],
+    "other borders": [(NAMES[0], b""), (NAMES[1], bytes(2000)), *NAMES[2:]],
+    "other content": [(name, bytes(600)) for name in NAMES],
+}
+
+
+@both_modes
+@pytest.mark.parametrize("indexed_again", [False, True])
+@pytest.mark.parametrize("change", REWRITTEN)
+def test_a_shard_that_was_written_again_is_an_error(change, indexed_again, tolerant):
+    write_tar("0.tar", NAMES)
+    assert main(["index", "."]) == 0
+    shard = Opened("0.tar", tolerant=tolerant)
+    assert (os.path.getsize(write_tar("0.tar", REWRITTEN[change])) == shard.count.size) == (change != "longer")
+    assert not indexed_again or main(["index", ".", "--force"]) == 0
+    with pytest.raises(ValueError, match=r"0\.tar is wrong or stale: .*(changed|has 32).*index --force"):
+        shard.read([0])
+
+
+@both_modes
+def test_a_compressed_shard_that_was_written_again_at_equal_size_is_an_error(tolerant):
+    Path("0.tar.gz").write_bytes(gzip.compress(tar_bytes(NAMES), 0, mtime=1))
+    shard = Opened("0.tar.gz", tolerant=tolerant)
+    assert Path("0.tar.gz").write_bytes(gzip.compress(tar_bytes(NAMES[::-1]), 0, mtime=2)) == shard.count.size
+    with pytest.raises(ValueError, match="has changed"):
+        shard.read()
+
+
+@both_modes
+def test_an_index_of_format_1_gives_no_half_samples(tolerant):
+    write_counted(".", [10])
+    assert main(["index", "."]) == 0
+    as_format_1()
+    INDEX.write_text(INDEX.read_text().replace("[0, 6, 6", "[0, 6, 9"))
+    with pytest.raises(ValueError, match=r"0\.tar.*index --force"):
+        Opened("0.tar", tolerant=tolerant).read([4])
+
+
+AT = 12 * SAMPLE_BYTES
+# Each change, and the first and last sample that it takes from a shard with an index.
+DAMAGE = {
+    "header": (lambda data: data[: AT + 1536] + b"junk" + data[AT + 1540 :], 12),
+    "cut in a member": (lambda data: data[: AT + 600], 29),
+    "cut between members": (lambda data: data[: AT + 1536], 29),
+    "content": (lambda data: data[: AT + 600] + b"junk" + data[AT + 604 :], 12),
+}
+
+
+@pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.parametrize(("damage", "indexed"), [(d, i) for d in DAMAGE for i in (False, True) if i or d != "content"])
+def test_damage_is_an_error_or_is_skipped_and_shifts_no_number(request, damage, indexed, remote):
+    expected, (change, last) = write_counted(".", [30]), DAMAGE[damage]
+    assert main(["index", "."]) == 0
+    Path("0.tar").write_bytes(change(Path("0.tar").read_bytes()))
+    location, counts = (
+        serve_folder(request, ".").url + "/0.tar" if remote else "0.tar",
+        None if indexed else {"0.tar": 30},
+    )
+    lost = range(12, last + 1 if indexed else 30)
+    with pytest.warns(UserWarning, match=r"0\.tar"):
+        found = Opened(location, counts, tolerant=True).read(range(20), range(20, 30))
+    assert found == [None if number in lost else key for number, key in enumerate(expected)]
+    with pytest.raises((tarfile.ReadError, ValueError), match=r"0\.tar"):
+        Opened(location, counts).read()
+
+
+@both_modes
+def test_an_outage_is_not_taken_for_damage(request, tolerant, capsys, monkeypatch):
+    monkeypatch.setenv("TORCHDATA_RETRY_SECONDS", "0")
+    write_counted(".", [30])
+    server = serve_folder(request, ".", ranges=False, drops=[AT] * 1000)
+    url = server.url.replace("//", "//user:secret@") + "/0.tar?token=secret"
+    with pytest.raises(ConnectionError, match=r"0\.tar") as caught:
+        Opened(url, {"0.tar": 30}, tolerant).read()
+    assert main(["index", url, "--to", "index", "--on-error", "warn" if tolerant else "raise"]) == 1
+    assert "secret" not in all_text_of(caught.value) + capsys.readouterr().err
+    assert not Path("index").exists()

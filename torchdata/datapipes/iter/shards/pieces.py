@@ -1,0 +1,168 @@
+"""Reads the formats that are a row of samples, tar and JSON Lines: by range with an index, or else as a stream."""
+
+import warnings
+from bisect import bisect_right
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from itertools import islice, repeat
+from typing import Any, Protocol
+
+from torchdata.datapipes._io.redaction import public_name
+from torchdata.datapipes._io.stores import RangesIgnored
+from torchdata.datapipes.iter.shards.format import Sample
+from torchdata.datapipes.iter.shards.index import ShardIndex
+from torchdata.datapipes.iter.shards.indexing import index_command, wrong_count
+from torchdata.datapipes.iter.shards.store import Shard
+from torchdata.datapipes.iter.shards.stream import Stream
+
+# To save requests, this much may be fetched in vain for each byte that is wanted.
+_MOST_WASTE = 1 / 3
+
+
+class Parser(Protocol):
+    """Finds the samples of one shard. A record is whatever stands for a sample until it is built."""
+
+    # The type of the error that damage raises.
+    error: type[Exception]
+
+    def streamed(self, stream: Stream, index: ShardIndex | None) -> Generator[Any, None, None]:
+        """The records of the whole shard. Damage ends them with an error, or with `stream.on_skip` and a warning."""
+
+    def records(self, index: ShardIndex, first: int, last: int, data: bytes) -> list[Any] | None:
+        """The records in `data`, which is the pieces from `first` to before `last`, or None if it cannot be."""
+
+    def build(self, record: Any) -> Sample | None:
+        """The sample for a record. The record None, for a sample that damage has taken, gives None."""
+
+
+class _Samples(Sequence[Sample | None]):
+    """Builds each sample when it is asked for. Until then it is only bytes, which the garbage collector ignores."""
+
+    def __init__(self, build: Callable[[Any], Sample | None], records: list[Any]) -> None:
+        self._build, self._records = build, records
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __getitem__(self, number: Any) -> Any:
+        record = self._records[number]
+        return _Samples(self._build, record) if type(number) is slice else self._build(record)
+
+    def __iter__(self) -> Iterator[Sample | None]:
+        return map(self._build, self._records)
+
+
+def _requests(index: ShardIndex, pieces: Sequence[int]) -> list[tuple[int, int]]:
+    """Runs of pieces that cover these. The closest are joined, as long as little is fetched in vain."""
+    if pieces[-1] - pieces[0] == len(pieces) - 1:
+        return [(pieces[0], pieces[-1] + 1)]
+    start_of = index.start_of
+    breaks = [at for at in range(1, len(pieces)) if pieces[at] > pieces[at - 1] + 1]
+    gaps = sorted((start_of(pieces[at]) - start_of(pieces[at - 1] + 1), at) for at in breaks)
+    spare = _MOST_WASTE * (start_of(pieces[-1] + 1) - start_of(pieces[0]) - sum(gap for gap, _ in gaps))
+    breaks = sorted(at for gap, at in gaps if (spare := spare - gap) < 0)
+    return [(pieces[low], pieces[high - 1] + 1) for low, high in zip([0, *breaks], [*breaks, len(pieces)], strict=True)]
+
+
+def _samples_before(index: ShardIndex, piece: int) -> int:
+    return index.rows[piece - 1] if index.rows and piece else piece
+
+
+def _is_rewritten(old: ShardIndex, new: ShardIndex) -> bool:
+    """Whether a sound shard differs from its index by more than some damaged bytes within its samples."""
+    if old.offsets != new.offsets or old.checksums is None:
+        return True
+    before, now = old.fingerprints(), new.fingerprints()
+    others = [theirs for ours, theirs in zip(before, now, strict=True) if ours != theirs]
+    return 2 * len(others) >= len(before) or not set(before).isdisjoint(others)
+
+
+class PieceReader:
+    """A `ShardReader` for what `parser` parses."""
+
+    def __init__(self, shard: Shard, parser: Parser) -> None:
+        self._shard, self._parser = shard, parser
+        self._stream: Generator[Any, None, None] | None = None
+        # The number of the stream's next sample.
+        self._next = 0
+
+    def read(self, numbers: Sequence[int]) -> Sequence[Sample | None]:
+        if not len(numbers):
+            return []
+        if not isinstance(numbers, range):
+            numbers = list(map(int, numbers))
+        if self._stream is None and self._shard.count.unit and (index := self._shard.index()) and index.offsets:
+            try:
+                return _Samples(self._parser.build, self._by_range(index, numbers))
+            except RangesIgnored:
+                pass
+        return _Samples(self._parser.build, self._from_stream(numbers))
+
+    def close(self) -> None:
+        if self._stream is not None:
+            self._stream.close()
+
+    def _by_range(self, index: ShardIndex, numbers: Sequence[int]) -> list[Any]:
+        pieces, found = numbers, list[Any]()
+        if rows := index.rows:
+            pieces = sorted({bisect_right(rows, number) for number in numbers})
+        for first, last in _requests(index, pieces):
+            start, stop = index.start_of(first), index.start_of(last)
+            data = self._shard.fetch(start, stop, is_checked=index.checksums is not None).data
+            records = self._records(index, first, last, data) or self._salvaged(index, first, last, data)
+            low = _samples_before(index, first)
+            wanted = numbers[len(found) : bisect_right(numbers, low + len(records) - 1)]
+            found += records if len(wanted) == len(records) else [records[number - low] for number in wanted]
+        return found
+
+    def _records(self, index: ShardIndex, first: int, last: int, data: bytes) -> list[Any] | None:
+        return self._parser.records(index, first, last, data) if index.matches(first, last, data) else None
+
+    def _salvaged(self, index: ShardIndex, first: int, last: int, data: bytes) -> list[Any]:
+        """The records of pieces that do not all match the index, with None for the damaged ones, or else an error."""
+        shard, start, found = self._shard, index.start_of(first), list[Any]()
+        # Unless it is tolerated, the scan raises for damage that the format itself reveals.
+        scan = shard.scan()
+        if scan.is_sound and shard.once("is_rewritten", lambda: _is_rewritten(index, scan.index)):
+            raise shard.changed()
+        for piece in range(first, last):
+            low, high = index.start_of(piece), index.start_of(piece + 1)
+            if (records := self._records(index, piece, piece + 1, data[low - start : high - start])) is None:
+                message = f"{public_name(shard.location)} is damaged: bytes {low} to {high} do not match its index."
+                if not shard.tolerant:
+                    command = index_command([shard.location], "--force")
+                    raise self._parser.error(f"{message} Download it again. If it was changed on purpose: {command}")
+                warnings.warn(f"{message} Their samples are skipped.", stacklevel=1)
+                records = [None] * (_samples_before(index, piece + 1) - _samples_before(index, piece))
+            found += records
+        return found
+
+    def _from_stream(self, numbers: Sequence[int]) -> list[Any]:
+        stream = self._stream = self._stream or self._checked_stream()
+        found = []
+        for number in numbers:
+            if number > self._next:
+                next(islice(stream, number - self._next - 1, None))
+            found.append(next(stream))
+            self._next = number + 1
+        return found
+
+    def _checked_stream(self) -> Generator[Any, None, None]:
+        """As many records as the count says, with None for those after damage. Any other number is an error."""
+        shard, count, found, last = self._shard, self._shard.count, 0, None
+        # Only a count from a scan has a checksum, and so an index to go with it.
+        index = None if count.checksum is None else shard.index()
+        with Stream(shard.location, shard.options, shard.cache, tolerant=shard.tolerant) as stream:
+            shard.check_size(stream.size)
+            with closing(self._parser.streamed(stream, index)) as records:
+                for found, last in enumerate(records, 1):
+                    if found > count.samples:
+                        raise wrong_count(shard.location, f"it is {count.samples}, but the shard has more")
+                    # The last sample waits for the checks, since nobody need ask for another.
+                    if found < count.samples:
+                        yield last
+            if count.checksum is not None:
+                stream.finish()
+        if not stream.is_damaged:
+            shard.check_count(count._replace(samples=found, checksum=stream.checksum))
+        yield from [last] if found == count.samples else repeat(None, count.samples - found)

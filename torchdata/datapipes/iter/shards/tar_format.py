@@ -1,0 +1,132 @@
+"""WebDataset tar shards, for `TarSamples`. Each sample is one piece of the index."""
+
+import io
+import tarfile
+from array import array
+from collections.abc import Generator, Iterator, Mapping
+from itertools import pairwise
+from tarfile import BLOCKSIZE
+from typing import Any
+
+import numpy as np
+
+from torchdata.datapipes.iter.shards.format import Count, Sample, Scan, ShardReader
+from torchdata.datapipes.iter.shards.index import ShardIndex, crc32
+from torchdata.datapipes.iter.shards.locations import TAR_SUFFIXES
+from torchdata.datapipes.iter.shards.pieces import PieceReader
+from torchdata.datapipes.iter.shards.store import Shard
+from torchdata.datapipes.iter.shards.stream import Stream
+from torchdata.datapipes.iter.tar import reader
+from torchdata.datapipes.iter.tar.headers import scan, split_names
+from torchdata.datapipes.iter.tar.member import _TarBytes, _TarMember
+from torchdata.datapipes.iter.tar.samples import samples_of
+from torchdata.datapipes.iter.tar.shard import scan_shard, shard_samples
+
+_IN_OCTAL_FIELD = np.isin(np.arange(256), list(b"01234567 \0"))
+
+
+class TarFormat:
+    """A `Format`."""
+
+    pipe = "TarSamples"
+    suffixes: tuple[str, ...] = TAR_SUFFIXES
+    has_footer = False
+
+    def scan(self, location: str, options: Mapping[str, Any], *, tolerant: bool) -> Scan:
+        with _MarkingStream(location, options, tolerant=tolerant) as stream:
+            found = scan_shard(location, None if stream.is_in_place else stream, on_skip=stream.on_skip)
+            stream.finish()
+        checksums = None if stream.is_damaged or found.offsets is None else stream.checksums_before(found.offsets)
+        offsets = None if checksums is None else found.offsets
+        unpacked = found.length if offsets is None else stream.position
+        count = Count(found.samples, stream.position, int(offsets is not None), unpacked, stream.checksum)
+        index = ShardIndex(count, offsets, checksums, version=stream.version, gather=found.gather)
+        return Scan(index, found.keys, is_sound=not stream.is_damaged)
+
+    def reader(self, shard: Shard) -> ShardReader:
+        return PieceReader(shard, shard.once("parser", lambda: _Parser(shard.location)))
+
+    def keys(self, shard: Shard) -> Iterator[str]:
+        folder = _Parser(shard.location).key_folder
+        return (folder + key for key in shard.stored_keys())
+
+
+class _MarkingStream(Stream):
+    """Notes the checksum so far at each block that may be a header, since a scan tells only later where samples begin.
+
+    So a remote shard is downloaded once, and none of it is kept.
+    """
+
+    def __init__(self, location: str, options: Mapping[str, Any], *, tolerant: bool) -> None:
+        super().__init__(location, options, tolerant=tolerant)
+        self._marks, self._checksums = array("q"), array("I")
+
+    def _add_to_checksum(self, data: memoryview) -> None:
+        first = min(-self.position % BLOCKSIZE, len(data))
+        whole, rest = divmod(len(data) - first, BLOCKSIZE)
+        # Every header has its own checksum here, in octal digits.
+        fields = np.frombuffer(data, np.uint8)[first : len(data) - rest].reshape(whole, BLOCKSIZE)[:, 148:156]
+        blocks = np.flatnonzero(_IN_OCTAL_FIELD[fields].all(1) & fields.any(1)).tolist() + [whole] * bool(rest)
+        start = 0
+        for block in blocks:
+            self.checksum = crc32(data[start : (start := first + block * BLOCKSIZE)], self.checksum)
+            self._marks.append(self.position + start)
+            self._checksums.append(self.checksum)
+        self.checksum = crc32(data[start:], self.checksum)
+
+    def checksums_before(self, offsets: Any) -> "array[int] | None":
+        """The checksum up to each of `offsets` but the first, and up to the end. None if one is at no header."""
+        is_start = np.isin(self._marks, offsets[1:])
+        found = array("I", np.asarray(self._checksums, np.uint32)[is_start].tobytes())
+        found.append(self.checksum)
+        return found if len(found) == len(offsets) else None
+
+
+class _Parser:
+    """A record is a sample, or some bytes with the start and stop of a sample in them."""
+
+    error: type[Exception] = tarfile.ReadError
+
+    def __init__(self, location: str) -> None:
+        self._location = location
+        self._folder = reader.ShardInfo(location).folder
+        self.key_folder = self._folder.replace("\\", "/")
+
+    def streamed(self, stream: Stream, index: ShardIndex | None) -> Generator[Any, None, None]:
+        source, gather = None if stream.is_in_place else stream, index is not None and index.gather
+        return shard_samples(self._location, source, gather=gather, on_skip=stream.on_skip)
+
+    def records(self, index: ShardIndex, first: int, last: int, data: bytes) -> list[Any] | None:
+        base, offsets = index.start_of(first), index.offsets or ()
+        bounds = [0, *[offset - base for offset in offsets[first + 1 : last]], len(data)]
+        records = [(data, start, stop) for start, stop in pairwise(bounds)]
+        if index.checksums is not None:
+            return records
+        # An index of format 1 has no checksums. All that can be checked is that each piece is one whole sample.
+        try:
+            samples = list(map(self.build, records))
+        except (tarfile.ReadError, ValueError):
+            return None
+        return samples if all(samples) else None
+
+    def build(self, record: Any) -> Sample | None:
+        if type(record) is not tuple:
+            return record
+        data, start, stop = record
+        found: tuple[list[str], list[int], list[int]] = ([], [], [])
+        if scan(None, start, stop, stop, found, data) != stop:
+            return self._build_slowly(data[start:stop])
+        stems, extensions = split_names(found[0])
+        if len(set(stems)) != 1 or len(set(extensions)) < len(stems) or not all(extensions):
+            return self._build_slowly(data[start:stop])
+        sample: Sample = {"__key__": self.key_folder + stems[0].replace("\\", "/")}
+        for extension, offset, size in zip(extensions, found[1], found[2], strict=True):
+            content = data[offset : offset + size]
+            sample[extension] = _TarMember(self._folder, (_TarBytes(content), size, 0), stems[0], extension, content)
+        return sample
+
+    def _build_slowly(self, piece: bytes) -> Sample | None:
+        """The one sample in `piece`, whatever else lies beside its files. None if it has more or fewer."""
+        archive = reader.Shard(self._location, io.BytesIO(piece + bytes(2 * BLOCKSIZE)), eager=True)
+        samples = list(samples_of(archive.info, archive.batches()))
+        return samples[0] if len(samples) == 1 else None
