@@ -7,6 +7,8 @@ import mmap
 import os
 import tarfile
 import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -47,8 +49,15 @@ class Device:
         self.held_from = 0
         monkeypatch.setattr(read_ahead, "_is_cached", lambda *_: None)
         monkeypatch.setattr(read_ahead, "_CACHED_READ_SECONDS", 0)
-        monkeypatch.setattr(read_ahead, "_BUSY_IDLE_SECONDS", 0.05)
         monkeypatch.setattr(os, "preadv", self._read)
+        self.futures = []
+
+        def submit(*arguments):
+            self.futures.append(ThreadPoolExecutor.submit(*arguments))
+            return self.futures[-1]
+
+        monkeypatch.setattr(read_ahead._Pool, "submit", submit)
+        monkeypatch.setattr(read_ahead, "_pools", weakref.WeakValueDictionary())
 
     def _read(self, number, buffers, offset):
         self.reads.append((offset, offset + len(buffers[0])))
@@ -61,7 +70,7 @@ class Device:
 
     def settled(self):
         self.running.set()
-        wait_until(lambda: not any(thread.name == "torchdata-page-cache" for thread in threading.enumerate()))
+        wait_until(lambda: all(future.done() for future in self.futures))
         return sorted(self.reads)
 
 
@@ -99,7 +108,7 @@ def test_a_long_request_sends_its_bytes_to_the_null_device(tmp_path, monkeypatch
     (path := tmp_path / "data").write_bytes(data := noise(3 * MEBIBYTE))
     monkeypatch.setattr(os, "devnull", null := tmp_path / "null")
     with open(path, "rb") as file:
-        read_ahead._Request(mock.Mock(number=file.fileno()), 100, 2 * MEBIBYTE).complete(memoryview(b""))
+        read_ahead._fetch(mock.Mock(number=file.fileno()), 100, 100 + 2 * MEBIBYTE, memoryview(b""))
     assert null.read_bytes() == data[100 : 100 + 2 * MEBIBYTE]
 
 
@@ -118,7 +127,7 @@ def test_a_shard_on_a_cold_disk_is_cached_ahead_of_its_reader_and_within_the_bud
 
 def test_a_cached_shard_starts_no_request(shard, monkeypatch):
     monkeypatch.setattr(read_ahead, "_is_cached", lambda *_: True)
-    with mock.patch.object(read_ahead, "_Request", side_effect=AssertionError):
+    with mock.patch.object(read_ahead, "_Pool", side_effect=AssertionError):
         assert len(list(opened([shard] * 2).load_from_tar())) == 2 * COUNT
 
 
@@ -135,8 +144,8 @@ def test_a_compressed_shard_is_read_ahead(tmp_path, device):
     assert device.settled() == pieces(0, path.stat().st_size)
 
 
-@pytest.mark.parametrize(("total", "shares"), [(64, [32, 32, 8]), (8, [4, 4]), (0, [0])])
-def test_files_share_the_budget_and_past_it_get_only_what_they_read_at_once(shard, device, monkeypatch, total, shares):
+@pytest.mark.parametrize(("total", "shares"), [(64, [32, 32, 21, 16]), (8, [4, 4]), (0, [0])])
+def test_files_share_the_budget(shard, device, monkeypatch, total, shares):
     monkeypatch.setenv(READ_AHEAD_VARIABLE, str(total * MEBIBYTE))
     passes = []
     for share in shares:
@@ -162,7 +171,7 @@ def test_leaving_a_pass_cancels_its_requests_and_waits_for_none(shard, device):
         wait_until(lambda: len(device.reads) == 8 + read_ahead._THREADS)
         members.close()
         assert device.settled() == pieces(0, (8 + read_ahead._THREADS) * MEBIBYTE)
-    assert not read_ahead._own_pool().leads
+    assert not read_ahead._pools
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -180,11 +189,12 @@ def test_a_forked_process_goes_on_without_its_parents_threads(shard, device):
         device.running.set()
 
 
-def test_reading_goes_on_without_threads_and_after_failed_requests(shard, device, monkeypatch):
-    monkeypatch.setattr(threading.Thread, "start", mock.Mock(side_effect=RuntimeError("can't start new thread")))
+def test_reading_goes_on_after_failed_requests_and_without_threads(shard, device, monkeypatch):
     device._preadv = mock.Mock(side_effect=OSError(errno.EIO, "Input/output error"))
     assert len(list(opened([shard]).load_from_tar())) == COUNT
-    assert device.reads == pieces(0, os.path.getsize(shard))
+    assert device.settled() == pieces(0, os.path.getsize(shard))
+    monkeypatch.setattr(threading.Thread, "start", mock.Mock(side_effect=RuntimeError("can't start new thread")))
+    assert len(list(opened([shard]).load_from_tar())) == COUNT
 
 
 def test_a_mount_without_a_page_cache_is_read_once_as_a_stream(tmp_path, device, monkeypatch):
