@@ -12,12 +12,12 @@ from torchdata import datapipes
 PACKAGE = ROOT / "torchdata" / "datapipes"
 LOADED_ON_USE = {
     *("aistore", "boto3", "botocore", "datasets", "google", "google_crc32c", "graphviz", "iopath", "PIL", "pyarrow"),
-    *("rarfile", "tqdm", "zstandard", "asyncio", "filelock", "fsspec", "requests"),
+    *("rarfile", "tqdm", "backports", "asyncio", "filelock", "fsspec", "requests"),
 }
 # `TarSamples` does the work of a whole chain of pipes, with their parts.
 BUILT_ON = {
-    # `decompress` checks tar headers as `load_from_tar` does.
-    "archives": ("torchdata.datapipes.iter.tar.headers.",),
+    # Tar headers are checked, and links are followed, as `load_from_tar` does it.
+    "archives": tuple(f"torchdata.datapipes.iter.tar.{part}." for part in ("headers", "links", "streamed")),
     "shards": tuple(f"torchdata.datapipes.iter.{part}." for part in ("tar", "items.shard_names", "cache.locking")),
 }
 PROBE = """

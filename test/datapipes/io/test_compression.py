@@ -1,10 +1,9 @@
 import bz2
 import gzip
-import importlib
 import io
 import lzma
 import random
-import sys
+import struct
 import zlib
 
 import pytest
@@ -23,22 +22,9 @@ PACK = {
 DATA = random.Random(0).randbytes(100_000) + bytes(300_000)
 
 
-def use_zstd_of(library, monkeypatch):
-    """Leave one library for zstd. Before Python 3.14, its backport stands in for the standard library's."""
-    if library == "zstandard":
-        monkeypatch.setitem(sys.modules, "compression.zstd", None)
-        return
-    if sys.version_info < (3, 14):
-        monkeypatch.setitem(sys.modules, "compression.zstd", importlib.import_module("backports.zstd"))
-    monkeypatch.setitem(sys.modules, "zstandard", None)
-
-
-@pytest.fixture(params=["gzip", "zlib", "bz2", "xz", "zstd-zstandard", "zstd-standard"])
-def compression(request, monkeypatch):
-    name, _, library = request.param.partition("-")
-    if library:
-        use_zstd_of(library, monkeypatch)
-    return name
+@pytest.fixture(params=PACK)
+def compression(request):
+    return request.param
 
 
 def unpacked(data, compression, source=io.BytesIO):
@@ -50,27 +36,31 @@ def unpacked(data, compression, source=io.BytesIO):
 @pytest.mark.parametrize("padding", [b"", bytes(70_000)])
 def test_streams_in_a_row_are_one(compression, source, padding):
     data = b"".join(PACK[compression](part) + padding for part in (DATA, b"", b"end"))
-    assert compression_of(data[:512]) == compression
+    assert compression_of(data[:512]) == (None if compression == "zlib" else compression)
     assert unpacked(data, compression, source) == DATA + b"end"
 
 
 @pytest.mark.parametrize("trailing", [b"\n", b"signed by the build\n", b"\0\0<html>", b"\xff" * 100_000])
-def test_trailing_bytes_are_skipped_with_a_warning(compression, trailing):
-    with pytest.warns(UserWarning, match="the/file has trailing bytes"):
-        assert unpacked(PACK[compression](DATA) + trailing, compression) == DATA
+def test_trailing_bytes_are_an_error(compression, trailing):
+    with pytest.raises(Exception, match="trailing bytes"):
+        unpacked(PACK[compression](DATA) + trailing, compression)
 
 
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("compression", ["gzip", "bz2", "xz", "zstd-zstandard", "zstd-standard"], indirect=True)
 def test_a_cut_or_damaged_second_stream_is_an_error(compression):
-    part = PACK[compression](b"one")
+    part = PACK[compression](DATA[:100])
     for size in range(1, len(part)):
         with pytest.raises(EOFError):
             unpacked(part + part[:size], compression)
-    for place in range(3):
-        with pytest.raises(Exception, match=r"(?i)gzip|invalid|format|frame") as caught:
-            unpacked(part + part[:place] + b"?" + part[place + 1 :], compression)
-        assert not isinstance(caught.value, Warning)
+    for start in (b"?", bytes(1), bytes(16), b"?" * 16):
+        with pytest.raises(Exception, match="trailing bytes"):
+            unpacked(part + start + part[len(start) :], compression)
+
+
+@pytest.mark.parametrize("raw", [struct.pack("<10i", 0, 1, *[0] * 8), b"]\0\0\1" + bytes(20), b"x\1\0\0" * 200])
+def test_raw_numbers_are_not_taken_for_compressed_data(raw):
+    assert compression_of(raw) is None
+    with pytest.raises(lzma.LZMAError):
+        unpacked(raw, "xz")
 
 
 @pytest.mark.parametrize(
@@ -78,14 +68,11 @@ def test_a_cut_or_damaged_second_stream_is_an_error(compression):
 )
 def test_lzma_with_any_header(options):
     data = lzma.compress(DATA, lzma.FORMAT_ALONE, filters=[{"id": lzma.FILTER_LZMA1, "preset": 0, **options}])
-    assert compression_of(data[:512]) == "xz"
-    assert unpacked(data, "xz") == DATA
+    assert unpacked(data, "lzma") == DATA
 
 
-@pytest.mark.parametrize("library", ["zstandard", "standard"])
 @pytest.mark.parametrize("window_log", [28, 31])
-def test_zstd_with_a_long_window_and_a_skippable_frame(monkeypatch, library, window_log):
-    use_zstd_of(library, monkeypatch)
+def test_zstd_with_a_long_window_and_a_skippable_frame(window_log):
     # A frame that declares its window and no size, as from a pipe, with one raw block.
     frame = b"\x28\xb5\x2f\xfd\0" + bytes([(window_log - 10) << 3]) + b"\x19\0\0one"
     skippable = b"\x50\x2a\x4d\x18\2\0\0\0ab"

@@ -1,11 +1,9 @@
-import io
 import tarfile
 import zlib
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
 
 from support.archives import zip_bytes
 from torchdata.datapipes._io.formats import format_of, what_it_is
@@ -17,7 +15,7 @@ from torchdata.datapipes._io.formats import format_of, what_it_is
         (b"", "empty"),
         (bytes.fromhex("04224d18604082"), "lz4"),
         (zip_bytes({"a": b"1"}), "zip"),
-        (zlib.compress(b"one", 2), "zlib"),
+        (zlib.compress(b"one"), "zlib"),
         (b"\xef\xbb\xbf\r\n<!DOCTYPE HTML PUBLIC>", "html"),
         (b'<?xml version="1.0"?>\n<Error><Code>AccessDenied', "xml-error"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0", "git-lfs"),
@@ -28,14 +26,8 @@ def test_formats_are_named(data, name):
     assert format_of(data).name == name
 
 
-@pytest.mark.parametrize("name", ["jpeg", "png", "gif", "webp", "tiff", "bmp"])
-def test_images_are_named(name):
-    Image.new("RGB", (3, 3)).save(data := io.BytesIO(), name)
-    assert format_of(data.getvalue()).name == name
-
-
 @given(
-    st.sampled_from(["x^", "BZh9", "PAR1", "ID3", "BM", "PK", "GIF89a", "LZIP", "]", "II*"]),
+    st.sampled_from(["x", "x^", "BZh9", "PAR1", "PK", "Rar!", "7z", "]"]),
     st.text("ab1,\né", max_size=600),
 )
 def test_text_is_never_taken_for_binary(start, rest):

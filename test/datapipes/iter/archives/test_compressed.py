@@ -1,4 +1,5 @@
 import bz2
+import functools
 import gzip
 import io
 import lzma
@@ -159,8 +160,31 @@ def test_damaged_tar_names_its_file():
     with pytest.raises(tarfile.ReadError, match=r"Cannot read the tar archive a\.tar"):
         list(given("a.tar", b"not a tar" * 100).decompress())
     [(_, archive)] = given("a.tar.gz", tar_bytes("w:gz", random.Random(0).randbytes(300_000))[:-99_000]).decompress()
-    with pytest.raises(EOFError, match=r"Cannot read a\.tar\.gz"):
+    with pytest.raises(tarfile.ReadError, match=r"a\.tar\.gz.*ends early"):
         archive.getmembers()
+
+
+@pytest.mark.parametrize("data", [tar_bytes("w")[:1024], tar_bytes("w")[:514], tar_bytes("w") * 2], ids=len)
+def test_a_tar_file_that_is_cut_or_joined_does_not_end_as_if_whole(data):
+    [(_, archive)] = given("a.tar", data).decompress()
+    with pytest.raises(tarfile.ReadError, match=r"a\.tar.*(no end marker|`cat`)"):
+        archive.getmembers()
+
+
+def test_a_tar_file_keeps_its_global_records():
+    with tarfile.open(fileobj=(out := io.BytesIO()), mode="w", pax_headers={"comment": "a commit"}) as archive:
+        archive.addfile(tarfile.TarInfo("a"))
+    [(_, archive)] = given("a.tar", out.getvalue()).decompress()
+    assert (archive.getnames(), archive.pax_headers) == (["a"], {"comment": "a commit"})
+
+
+def test_the_format_before_xz_is_read_only_where_it_is_declared():
+    data = lzma.compress(b"one", lzma.FORMAT_ALONE, preset=0)
+    named, nameless = given("a.lzma", data), functools.partial(given, "a", data)
+    for pipe in (named.decompress(), nameless().decompress("lzma"), nameless().load_from_xz()):
+        assert contents(pipe)[0][1] == b"one"
+    with pytest.raises(RuntimeError, match="file_type"):
+        list(given("one-hot.bin", bytes(4) + b"\1" + bytes(35)).decompress())
 
 
 @pytest.mark.parametrize("name", ["a.zip", "a"])

@@ -46,17 +46,11 @@ def test_member_seeks_and_pickles():
 
 
 @both_formats
-@pytest.mark.filterwarnings("error")
 def test_no_truncation_is_silent(pack):
     data = pack({"1": b"one", "2": b"two"})
     for size in range(len(data)):
-        with pytest.raises((rarfile.Error, UserWarning), match=r"^(Cannot read a\.rar|a\.rar has no end marker)"):
+        with pytest.raises(rarfile.Error, match=r"^Cannot read a\.rar"):
             list(given("a.rar", data[:size]).load_from_rar())
-
-
-def test_old_archive_without_an_end_marker():
-    with pytest.warns(UserWarning, match=r"a\.rar has no end marker"):
-        assert contents(given("a.rar", rar4_bytes({"x": b"1"}, end=False)).load_from_rar()) == [("a.rar/x", b"1")]
 
 
 @both_formats
@@ -90,9 +84,14 @@ def test_bsdtar_alone_is_not_blamed_on_the_archive(tmp_path, monkeypatch):
     + [rar5_bytes({"x": b"1", "link": (kind, "x")}) for kind in (1, 2, 3, 4)],
     ids=["rar 4", "unix", "windows", "junction", "hard"],
 )
-def test_links_are_skipped_with_a_warning(data):
-    with pytest.warns(UserWarning, match=r"a\.rar holds links.*'link'"):
-        assert contents(given("a.rar", data).load_from_rar()) == [("a.rar/x", b"1")]
+def test_a_link_gives_its_targets_content(data):
+    assert contents(given("a.rar", data).load_from_rar()) == [("a.rar/x", b"1"), ("a.rar/link", b"1")]
+
+
+def test_a_link_that_leads_nowhere_is_an_error_when_read():
+    [(_, stream)] = given("a.rar", rar5_bytes({"link": (1, "/etc/x")})).load_from_rar()
+    with pytest.raises(FileNotFoundError, match=r"a\.rar/link: it is a link"):
+        stream.read()
 
 
 def test_a_reference_to_an_identical_file_has_its_content():

@@ -28,6 +28,11 @@ def test_members(method):
     assert contents(given("a.zip", zip_bytes({"d/": b"", **FILES}, method)).load_from_zip()) == EXPECTED
 
 
+def test_metadata_of_macos_is_left_out():
+    data = zip_bytes({"d/a.csv": b"1", "__MACOSX/": b"", "__MACOSX/._d": b"?", "__MACOSX/d/._a.csv": b"?"})
+    assert contents(given("a.zip", data).load_from_zip()) == [("a.zip/d/a.csv", b"1")]
+
+
 def test_empty_archive():
     assert contents(given("a.zip", zip_bytes({})).load_from_zip()) == []
 
@@ -178,13 +183,15 @@ def test_text_stream_is_refused(tmp_path):
         list(opened(tmp_path, {"a.zip": zip_bytes(FILES)}, "t").load_from_zip())
 
 
-def test_links_are_skipped_with_one_warning():
+def test_a_link_gives_its_targets_content_or_an_error():
     with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
+        links = {"a": "d/b", "d/b": "../-", "folder": "d", "outside": "../-"}
         # `zip` gives what it reads from standard input the mode of a pipe.
-        for name, mode in [("a", 0o100644), ("b", 0o120777), ("c", 0o120777), ("-", 0o010600)]:
+        for name, content in {"-": "text", "d/c": "other", **links}.items():
             entry = zipfile.ZipInfo(name)
-            entry.external_attr = mode << 16
-            archive.writestr(entry, "a")
-    with pytest.warns(UserWarning, match=r"a\.zip holds links.*2 in all.*'b'") as caught:
-        assert contents(given("a.zip", data.getvalue()).load_from_zip()) == [("a.zip/a", b"a"), ("a.zip/-", b"a")]
-    assert len(caught) == 1
+            entry.external_attr = (0o120777 if name in links else 0o010600) << 16
+            archive.writestr(entry, content)
+    *members, (_, outside) = given("z", data.getvalue()).load_from_zip()
+    assert contents(members) == [("z/-", b"text"), ("z/d/c", b"other"), ("z/a", b"text"), ("z/d/b", b"text")]
+    with pytest.raises(FileNotFoundError, match="z/outside: it is a link"):
+        outside.read()

@@ -65,8 +65,6 @@ def test_formats_and_blocking_factors_of_gnu_tar(gnu_tar, tmp_path, options, way
 def test_compression_programs_are_found_by_content(gnu_tar, tmp_path, program):
     if not shutil.which(program):
         pytest.skip(f"{program} is not installed")
-    if "zstd" in program:
-        pytest.importorskip("zstandard")
     (tmp_path / "in/a.bin").write_bytes(noise(50_000))
     archive = gnu_tar("-I", program)
     assert by_path(archive, "file") == by_path(archive, "download") == {"a.bin": noise(50_000)}
@@ -200,9 +198,9 @@ def test_mode_can_insist_on_a_compression(tmp_path):
             list(files.load_from_tar(mode))
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="zstd is in the standard library")
 def test_zstd_names_its_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "zstandard", None)
-    monkeypatch.setitem(sys.modules, "compression.zstd", None)
+    monkeypatch.setitem(sys.modules, "backports.zstd", None)
     with pytest.raises(ModuleNotFoundError, match=r"s\.tar\.zst.*'zstd' extra"):
         list(IterableWrapper([("s.tar.zst", io.BytesIO(b"\x28\xb5\x2f\xfd"))]).load_from_tar(on_error="warn"))
 
@@ -273,10 +271,10 @@ def test_rare_settings_of_compressors(tmp_path, read, pack):
 
 @every_reader
 @pytest.mark.parametrize("compression", COMPRESSORS)
-def test_bytes_after_the_compressed_data_are_skipped_with_a_warning(tmp_path, read, compression):
+def test_bytes_after_the_compressed_data_are_an_error(tmp_path, read, compression):
     (tmp_path / "s").write_bytes(COMPRESSORS[compression](tar_bytes(NAMES)) + b"signed by the build\n")
-    with pytest.warns(UserWarning, match="trailing bytes"):
-        assert read(tmp_path / "s") == 2
+    with pytest.raises(tarfile.ReadError, match="trailing bytes"):
+        read(tmp_path / "s")
 
 
 @every_reader

@@ -9,7 +9,9 @@ import pytest
 
 from support.archives import given
 from support.resources import no_leaks
+from support.served_shards import serve_folder
 from support.tars import Download, Remote, contents, noise, opened
+from torchdata.datapipes.iter import HttpReader, IterableWrapper
 from torchdata.datapipes.iter.tar import scan_shard, shard_samples
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -84,6 +86,18 @@ def test_a_link_that_leads_nowhere_is_an_error_for_whoever_needs_it(tmp_path, li
     with pytest.raises(tarfile.ReadError, match=message):
         scan_shard(str(path))
     with pytest.warns(UserWarning, match=message):
+        assert values(opened([path]).load_from_tar(on_error="warn").webdataset()) == [[b"one"]]
+
+
+def test_links_of_a_download(request, path):
+    url = serve_folder(request, path.parent).url + "/s.tar"
+    assert values(HttpReader(IterableWrapper([url])).load_from_tar().webdataset()) == SAMPLES
+
+
+def test_no_sample_lacks_a_link_whose_target_damage_may_have_taken(tmp_path):
+    data = linked(("a.jpg", b"one"), ("b.jpg", b"two"), ("b.txt", SOFT, "z.txt"), ("c.jpg", bytes(900)))
+    (path := tmp_path / "s.tar").write_bytes(data[:3300])
+    with pytest.warns(UserWarning, match="'b', may lack members"):
         assert values(opened([path]).load_from_tar(on_error="warn").webdataset()) == [[b"one"]]
 
 

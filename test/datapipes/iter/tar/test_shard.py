@@ -35,9 +35,11 @@ def test_samples_warnings_and_errors_are_those_of_the_chain(tmp_path, data, pack
     files = opened([path]) if way is local else given_stream(str(path), path.read_bytes())
     chain, skips = files.load_from_tar(on_error="warn" if tolerant else "raise"), []
     expected = events(next(chain._samples_by_shard(files)), plain)
-    assume(not any("is a link" in str(event) for event in expected))
     on_skip = (lambda: skips.append(1)) if tolerant else None
-    assert events(shard_samples(str(path), way(path), on_skip=on_skip), plain) == expected
+    found = events(shard_samples(str(path), way(path), on_skip=on_skip), plain)
+    # The chain raises for a link without a target only when it is read.
+    assume(not any("is a link" in str(event) for event in found))
+    assert found == expected
     assert len(skips) == chain._skipped
 
     scanned = events((scan_shard(str(path), way(path), on_skip=on_skip) for _ in [0]), tuple)

@@ -11,9 +11,9 @@ from torch.utils.data import functional_datapipe
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from torchdata.datapipes._base import Stage
-from torchdata.datapipes._io.compression import compression_of, decompressed
+from torchdata.datapipes._io.compression import decompressed
 from torchdata.datapipes._io.formats import HEAD_BYTES, format_of, what_it_is
-from torchdata.datapipes._io.member import naming, naming_format
+from torchdata.datapipes._io.member import naming
 from torchdata.datapipes._io.pairs import open_streams
 from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes._io.seeking import random_access
@@ -21,6 +21,7 @@ from torchdata.datapipes._io.streams import parent_of_members, read_up_to
 from torchdata.datapipes._traits import Traits, same_count
 from torchdata.datapipes.iter.archives.tar_file import CheckedTarFile
 from torchdata.datapipes.iter.archives.zip_loader import open_zip
+from torchdata.datapipes.iter.tar.headers import compression_of_tar
 
 
 class CompressionType(enum.Enum):
@@ -39,17 +40,8 @@ class CompressionType(enum.Enum):
     ZLIB = "zlib"
 
 
-_COMPRESSIONS = {
-    CompressionType.GZIP: "gzip",
-    CompressionType.LZMA: "xz",
-    CompressionType.BZIP2: "bz2",
-    CompressionType.ZSTD: "zstd",
-    CompressionType.ZLIB: "zlib",
-}
-_BY_CONTENT = {name: kind for kind, name in _COMPRESSIONS.items()} | {
-    "tar": CompressionType.TAR,
-    "zip": CompressionType.ZIP,
-}
+_ARCHIVES = (CompressionType.TAR, CompressionType.ZIP)
+_BY_CONTENT = {kind.value: kind for kind in CompressionType} | {"xz": CompressionType.LZMA}
 _BY_SUFFIX = {
     **dict.fromkeys([".tar", ".tar.gz", ".tar.xz", ".tgz", ".txz", ".tbz2", ".tzst"], CompressionType.TAR),
     ".gz": CompressionType.GZIP,
@@ -76,8 +68,8 @@ def _head(source: Any) -> bytes:
 def _type_by_content(path: str, source: Any) -> CompressionType:
     head = _head(source)
     found = format_of(head)
-    if kind := _BY_CONTENT.get(compression_of(head) or (found.name if found else "")):
-        return kind
+    if found and found.name in _BY_CONTENT:
+        return _BY_CONTENT[found.name]
     if found:
         raise RuntimeError(f"Cannot decompress {shown(path)}: {what_it_is(head)}")
     raise RuntimeError(
@@ -87,9 +79,9 @@ def _type_by_content(path: str, source: Any) -> CompressionType:
 
 
 def _open_tar(path: str, source: StreamWrapper) -> tarfile.TarFile:
-    compression = compression_of(_head(source))
+    compression = compression_of_tar(_head(source))
     file = decompressed(path, source, compression) if compression else source
-    with naming(path), naming_format(path, file, "tar"):
+    with naming(path, file, "tar"):
         return CheckedTarFile(path, file)
 
 
@@ -127,7 +119,7 @@ class Decompressor(Stage[tuple[str, StreamWrapper]], sized=False):
             return open_zip(path, source)
         if kind is CompressionType.TAR:
             return _open_tar(path, source)
-        return decompressed(path, source, _COMPRESSIONS[kind], trusted=self.file_type is not None)
+        return decompressed(path, source, kind.value, trusted=self.file_type is not None)
 
     def declare_traits(self) -> Traits:
         return Traits(count=same_count, drops=False, holds=False)
@@ -136,7 +128,7 @@ class Decompressor(Stage[tuple[str, StreamWrapper]], sized=False):
         for path, stream in open_streams(self, items, binary=True):
             name = os.fspath(path)
             kind = self.file_type or _type_by_name(name)
-            with (parent_of_members if kind in _COMPRESSIONS else random_access)(stream) as source:
+            with (random_access if kind is None or kind in _ARCHIVES else parent_of_members)(stream) as source:
                 opened = self._open(name, source, kind or _type_by_content(name, source))
                 yield path, StreamWrapper(opened, source, name=name)
 

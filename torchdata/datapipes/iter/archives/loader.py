@@ -1,17 +1,18 @@
 """What the archive loaders share."""
 
 import os
-import posixpath
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from torchdata.datapipes._base import Stage
+from torchdata.datapipes._io.member import Chunks, naming
 from torchdata.datapipes._io.pairs import open_streams
 from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes._traits import Traits
+from torchdata.datapipes.iter.tar.headers import normalized
+from torchdata.datapipes.iter.tar.links import followed
 from torchdata.datapipes.utils.lengths import declared_length
 
 
@@ -38,16 +39,27 @@ class Loader(Stage[tuple[str, StreamWrapper]]):
         return declared_length(self, self.length)
 
 
-def warn_of_links(path: str, names: list[str], remedy: str) -> None:
-    """Links are skipped, as in tar archives. What one stores is the name of its target, not the content."""
-    if names:
-        warnings.warn(
-            f"The archive {shown(path)} holds links, which are skipped: {len(names)} in all, starting with "
-            f"{names[0]!r}. To store their contents, make the archive {remedy}.",
-            stacklevel=1,
-        )
+def files_of(
+    path: str, entries: list[tuple[str, Any]], is_link: Callable[[Any], bool], content: Callable[[str, Any], Chunks]
+) -> Iterator[tuple[str, Any]]:
+    """The path and entry of each (name, entry). A symbolic link gets its target's entry, or None if there is none.
+
+    The paths stay below the archive's, since caches and savers write to such paths.
+    """
+    entries = [(normalized(name), entry) for name, entry in entries]
+    # What a link stores as its content is the name of its target.
+    with naming(path):
+        links = {name: os.fsdecode(next(content(path, entry), b"")) for name, entry in entries if is_link(entry)}
+    targets = followed(links, {name: entry for name, entry in entries if not is_link(entry)})
+    for name, entry in entries:
+        if not is_link(entry):
+            yield os.path.join(path, name), entry
+        elif name in targets:
+            yield os.path.join(path, name), targets[name]
 
 
-def member_path(archive_path: str, name: str) -> str:
-    """The path of a member. It stays below the archive's, since caches and savers write to such paths."""
-    return os.path.join(archive_path, posixpath.normpath("/" + name).lstrip("/"))
+def missing_target(path: str) -> FileNotFoundError:
+    return FileNotFoundError(
+        f"Cannot read {shown(path)}: it is a link to a file that the archive lacks. Filter it out, or make the archive "
+        "with files in place of links."
+    )

@@ -5,7 +5,6 @@ import io
 import os
 import shutil
 import tempfile
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from typing import Any
@@ -13,11 +12,11 @@ from typing import Any
 from torch.utils.data import functional_datapipe
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from torchdata.datapipes._io.member import Chunks, Member, naming, naming_format, read_and_close
+from torchdata.datapipes._io.member import Chunks, Member, naming, read_and_close
 from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes._io.streams import can_seek, parent_of_members, unwrapped
 from torchdata.datapipes._optional import require
-from torchdata.datapipes.iter.archives.loader import Loader, member_path, warn_of_links
+from torchdata.datapipes.iter.archives.loader import Loader, files_of, missing_target
 
 
 def _rarfile() -> Any:
@@ -44,7 +43,7 @@ def _on_disk(stream: Any) -> tuple[Any, str]:
 def _open_rar(path: str, filename: str) -> Any:
     rarfile = _rarfile()
     blocks: list[Any] = []
-    with naming(path), naming_format(path, filename, "rar"):
+    with naming(path, filename, "rar"):
         try:
             archive = rarfile.RarFile(filename, errors="strict", info_callback=blocks.append)
         except rarfile.NeedFirstVolume as error:
@@ -52,15 +51,9 @@ def _open_rar(path: str, filename: str) -> Any:
             raise rarfile.NeedFirstVolume(message, error.current_volume) from None
         if archive.needs_password() and not archive.infolist():
             raise _encrypted(path)
-        if blocks and blocks[-1].type == rarfile.RAR_BLOCK_ENDARC:
-            return archive
-        # rarfile stops quietly where a file is cut. Only before RAR 5 is the end marker optional.
-        last = blocks[-1] if blocks else None
-        if not isinstance(last, rarfile.Rar3Info) or last.data_offset + last.add_size != os.path.getsize(
-            last.volume_file
-        ):
-            raise rarfile.BadRarFile("it ends early")
-    warnings.warn(f"{shown(path)} has no end marker. Unless an old program wrote it, it is incomplete.", stacklevel=1)
+        # rarfile stops quietly where a file is cut.
+        if not blocks or blocks[-1].type != rarfile.RAR_BLOCK_ENDARC:
+            raise rarfile.BadRarFile("it has no end marker. If a very old program wrote it, pack it again")
     return archive
 
 
@@ -70,8 +63,10 @@ def _encrypted(path: str) -> Exception:
     )
 
 
-def _content(path: str, archive: Any, entry: Any) -> Chunks:
+def _content(archive: Any, path: str, entry: Any) -> Chunks:
     rarfile = _rarfile()
+    if entry is None:
+        raise missing_target(path)
     if entry.needs_password():
         raise _encrypted(path)
     try:
@@ -88,12 +83,6 @@ def _content(path: str, archive: Any, entry: Any) -> Chunks:
         ) from error
 
 
-def _is_link(entry: Any) -> bool:
-    # A reference to an identical file (`rar -oi`) is not a link: it unpacks as a file, and rarfile reads it as one.
-    redirection = entry.file_redir and entry.file_redir[0]
-    return bool(entry.is_symlink() or redirection == _rarfile().RAR5_XREDIR_HARD_LINK)
-
-
 @functional_datapipe("load_from_rar")
 class RarArchiveLoader(Loader):
     """Yields `(path, stream)` for each file in each rar archive. The path is the archive's, then the member's.
@@ -108,7 +97,7 @@ class RarArchiveLoader(Loader):
     [('a.rar/1.txt', b'one')]
 
     It needs the `rar` extra and, for compressed members, one of the programs unrar, unar and 7z. Members can be read
-    later and in any order. An archive that is not a local file is copied to one. Links are skipped, with a warning.
+    later and in any order. An archive that is not a local file is copied to one. A link gives its target's content.
     `length` is what `len` reports.
     """
 
@@ -120,10 +109,9 @@ class RarArchiveLoader(Loader):
         stream, filename = _on_disk(stream)
         with parent_of_members(stream) as source:
             archive = _open_rar(path, filename)
-            links = [entry.filename for entry in archive.infolist() if _is_link(entry)]
-            warn_of_links(path, links, "without rar's switches `-ol` and `-oh`")
-            for entry in archive.infolist():
-                if not (entry.is_dir() or _is_link(entry)):
-                    inner = member_path(path, entry.filename)
-                    member = Member(inner, functools.partial(_content, inner, archive, entry), pickles=True)
-                    yield inner, StreamWrapper(member, source, name=inner)
+            entries = [(entry.filename, entry) for entry in archive.infolist() if not entry.is_dir()]
+            content = functools.partial(_content, archive)
+            # rarfile follows hard links by itself.
+            for inner, entry in files_of(path, entries, lambda entry: entry.is_symlink(), content):
+                member = Member(inner, functools.partial(content, inner, entry), pickles=True)
+                yield inner, StreamWrapper(member, source, name=inner)

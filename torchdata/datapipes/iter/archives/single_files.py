@@ -11,8 +11,7 @@ from torchdata.datapipes._io.streams import parent_of_members
 from torchdata.datapipes.iter.archives.loader import Loader
 
 
-def _only_member(path: str, stream: Any, compression: str) -> Iterator[tuple[str, StreamWrapper]]:
-    suffix = f".{compression}"
+def _only_member(path: str, stream: Any, suffix: str, compression: str) -> Iterator[tuple[str, StreamWrapper]]:
     inner = path[: -len(suffix)] if path.lower().endswith(suffix) else path
     with parent_of_members(stream) as source:
         yield inner, StreamWrapper(decompressed(path, source, compression), source, name=path)
@@ -31,7 +30,7 @@ class Bz2FileLoader(Loader):
     """
 
     def _members(self, path: str, stream: Any) -> Iterator[tuple[str, StreamWrapper]]:
-        return _only_member(path, stream, "bz2")
+        return _only_member(path, stream, ".bz2", "bz2")
 
 
 @functional_datapipe("load_from_xz")
@@ -47,4 +46,4 @@ class XzFileLoader(Loader):
     """
 
     def _members(self, path: str, stream: Any) -> Iterator[tuple[str, StreamWrapper]]:
-        return _only_member(path, stream, "xz")
+        return _only_member(path, stream, ".xz", "lzma")

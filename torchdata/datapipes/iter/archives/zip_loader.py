@@ -13,11 +13,11 @@ from typing import Any
 from torch.utils.data import functional_datapipe
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from torchdata.datapipes._io.member import Chunks, Member, naming, naming_format, read_and_close
+from torchdata.datapipes._io.member import Chunks, Member, naming, read_and_close
 from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes._io.seeking import random_access
 from torchdata.datapipes._io.streams import read_up_to
-from torchdata.datapipes.iter.archives.loader import Loader, member_path, warn_of_links
+from torchdata.datapipes.iter.archives.loader import Loader, files_of, missing_target
 
 _ENTRY_MARK = b"PK\x03\x04"
 _DIRECTORY_MARK = b"PK\x01\x02"
@@ -29,7 +29,7 @@ _SIGNS_OF_DAMAGE = (EOFError, UnicodeDecodeError, OverflowError, struct.error, z
 
 
 def open_zip(path: str, stream: Any) -> zipfile.ZipFile:
-    with naming(path), naming_format(path, stream, "zip"):
+    with naming(path, stream, "zip"):
         stream.seek(0)
         starts_with_entry = read_up_to(stream, len(_ENTRY_MARK)) == _ENTRY_MARK
         try:
@@ -57,11 +57,18 @@ def _name(entry: zipfile.ZipInfo) -> str:
     return name.replace("\\", "/") if entry.create_system == _MADE_ON_WINDOWS else name
 
 
+def _is_file(name: str, entry: zipfile.ZipInfo) -> bool:
+    is_macos_metadata = name.startswith("__MACOSX/") and name.rpartition("/")[2].startswith("._")
+    return not is_macos_metadata and (entry.file_size > 0 or not name.endswith("/"))
+
+
 def _is_link(entry: zipfile.ZipInfo) -> bool:
     return stat.S_ISLNK(entry.external_attr >> 16)
 
 
-def _content(path: str, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Chunks:
+def _content(archive: zipfile.ZipFile, path: str, entry: zipfile.ZipInfo | None) -> Chunks:
+    if entry is None:
+        raise missing_target(path)
     if entry.flag_bits & _ENCRYPTED_FLAG:
         raise RuntimeError(
             f"Cannot read {shown(path)}: it is encrypted. `decompress()` yields the ZipFile, which takes a password."
@@ -87,20 +94,18 @@ class ZipArchiveLoader(Loader):
     [('a.zip/train/1.txt', b'one')]
 
     Members can be read later and in any order; the archive closes with the last of them. An archive that cannot seek
-    is copied first, because its list of members is at the end. Links are skipped, with a warning. `length` is what
+    is copied first, because its list of members is at the end. A link gives its target's content. `length` is what
     `len` reports.
     """
 
     def _members(self, path: str, stream: Any) -> Iterator[tuple[str, StreamWrapper]]:
         with random_access(stream) as source:
             archive = open_zip(path, source)
-            links = [_name(entry) for entry in archive.infolist() if _is_link(entry)]
-            warn_of_links(path, links, "without `zip --symlinks` (`-y`)")
-            for entry in archive.infolist():
-                name = _name(entry)
-                if (name.endswith("/") and not entry.file_size) or _is_link(entry):
-                    continue
-                inner = os.path.normpath(member_path(path, name))
-                content = functools.partial(_content, inner, archive, entry)
-                member = Member(inner, content, size=entry.file_size, pickles=True)
+            named = [(_name(entry), entry) for entry in archive.infolist()]
+            entries = [(name, entry) for name, entry in named if _is_file(name, entry)]
+            content = functools.partial(_content, archive)
+            for inner, entry in files_of(path, entries, _is_link, content):
+                inner = os.path.normpath(inner)
+                start = functools.partial(content, inner, entry)
+                member = Member(inner, start, size=entry and entry.file_size, pickles=True)
                 yield inner, StreamWrapper(member, source, name=inner)

@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import functional_datapipe
 
 from torchdata.datapipes._base import Stage
-from torchdata.datapipes._io.member import naming, naming_format
+from torchdata.datapipes._io.member import naming
 from torchdata.datapipes._io.pairs import open_streams
 from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes._io.seeking import random_access
@@ -46,7 +46,7 @@ class ParquetDataFrameLoader(Stage[Any]):
 
     def _row_groups(self, path: object, source: Any) -> Iterator[Any]:
         names, fields = chosen_columns("ParquetDataFrameLoader", self.dtype, self.columns)
-        with naming(path), naming_format(path, source, "parquet"):
+        with naming(path, source, "parquet"):
             file = arrow("pyarrow.parquet").ParquetFile(source, pre_buffer=False, page_checksum_verification=True)
         with file:
             # pyarrow passes over names that it does not know. One may also lead into a struct, as "point.x" does.

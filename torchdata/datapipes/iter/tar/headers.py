@@ -4,14 +4,18 @@
 damage that `tarfile` passes over.
 """
 
+import importlib
 import posixpath
 import re
 import struct
 import tarfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from tarfile import BLOCKSIZE, ENCODING
 from typing import Any, NamedTuple, Protocol
 from zlib import adler32
+
+from torchdata.datapipes._io.compression import compression_of
 
 MAX_HEADER_BYTES = 1 << 20
 MAX_HEADERS = 32
@@ -233,8 +237,7 @@ def read_header(archive: Archive, offset: int, defaults: dict[str, str]) -> Head
     except (tarfile.HeaderError, ValueError) as error:
         verdict = "It is damaged: download or write it again." if offset else "It is damaged, or is not a tar archive."
         raise unreadable(archive.path, offset, f"bad header ({str(error)[:200]}). {verdict}") from None
-    lasting = {key: reader.pax_headers[key] for key in _LASTING_KEYWORDS if key in reader.pax_headers}
-    return Header(info, reader.offset, lasting)
+    return Header(info, reader.offset, reader.pax_headers)
 
 
 def is_end(archive: Archive, offset: int) -> bool:
@@ -265,7 +268,7 @@ def check_end(archive: Archive, offset: int) -> None:
 
 # Name, size, the byte that ends the size, checksum, type, and the first byte of the ustar prefix.
 _fields = struct.Struct("100s24x11sB12x8sB188xB166x").unpack_from
-_REGULAR, _PAX, _LONG_NAME = b"0xL"
+_REGULAR, _FOLDER, _PAX, _LONG_NAME = b"05xL"
 # The most bytes of PAX records or of a long name that `scan` takes. So few cannot pass any of the limits above.
 _MAX_SCANNED_BYTES = 1024
 # A PAX record that says nothing of a member's place, size or type, with its length, keyword and value.
@@ -301,6 +304,17 @@ _expected_adler = _ExpectedAdler()
 def is_plain_header(block: bytes) -> bool:
     """Whether `block` is a header with a right checksum in a usual notation. It is much quicker than `tarfile`."""
     return len(block) == BLOCKSIZE and adler32(block) & 0xFFFF == _expected_adler[block[148:156]]
+
+
+def compression_of_tar(head: bytes) -> str | None:
+    """How the tar that begins with `head` is compressed, if at all."""
+    if is_plain_header(head):
+        return None
+    # The format before xz has no signature. If this trial is misled, the checksum of the first header shows it.
+    with suppress(Exception):
+        if not compression_of(head) and importlib.import_module("lzma").LZMADecompressor().decompress(head, 1):
+            return "lzma"
+    return compression_of(head)
 
 
 def _path_in(records: bytes, size: int) -> str | None:
@@ -352,7 +366,7 @@ def scan(
                 lead, tail, header = parts_of_usual(blocks, at)
             if parts_of_usual and lead == usual and tail == b"\n\0":
                 at += 1024
-            elif (header := blocks[at : at + 512])[156] != _REGULAR:
+            elif (header := blocks[at : at + 512])[156] > _FOLDER:
                 if header != extended:
                     _, digits, stop, checksum, kind, _ = _fields(header)
                     extended, extra = header, int(digits, 8)
@@ -375,10 +389,13 @@ def scan(
             field, digits, stop, checksum, kind, has_prefix = _fields(header)
             start, size = blocks_offset + at + 512, int(digits, 8)
             # A size ends with a NUL or a space.
-            if kind != _REGULAR or stop & ~32 or adler32(header) & 0xFFFF != _expected_adler[checksum]:
+            if stop & ~32 or adler32(header) & 0xFFFF != _expected_adler[checksum] or size < 0 or start + size > limit:
                 break
-            if size < 0 or start + size > limit:
-                break
+            if kind != _REGULAR:
+                if kind != _FOLDER or size:
+                    break
+                offset = start
+                continue
             if name is None:
                 field = field.partition(b"\0")[0]
                 if has_prefix:
@@ -390,7 +407,7 @@ def scan(
             if size <= 512 and kept is not None and len(data := blocks[at + 512 : at + 512 + size]) == size:
                 kept[start] = data
             offset = start + (size + 511 & -512)
-    except (ValueError, IndexError, struct.error, OSError, tarfile.ReadError):
+    except (ValueError, IndexError, struct.error, OSError):
         # `read_header` meets the same trouble, and explains it.
         pass
     return offset
@@ -410,8 +427,9 @@ class Listing(NamedTuple):
     sizes: Sequence[int] = ()
     # A sparse file's full size and extents.
     sparse: tuple[int, list[tuple[int, int]]] | None = None
-    # Whether a link is a hard one, and its target.
-    link: tuple[bool, str] | None = None
+    # The name that a link leads to, and its kind.
+    link: str | None = None
+    is_hard: bool = False
     # Each member's data, if it has been read already.
     contents: Sequence[bytes] = ()
     # By their offsets, the labels and other tiny members that were read together with the headers.
@@ -425,15 +443,15 @@ class Listing(NamedTuple):
     def singles(self) -> Iterator["Listing"]:
         """A listing of its own for each member."""
         for stem, extension, offset, size in zip(self.stems, self.extensions, self.offsets, self.sizes, strict=True):
-            yield Listing(self.end, self.defaults, (stem,), (extension,), (offset,), (size,), self.sparse, self.link)
+            yield self._replace(stems=(stem,), extensions=(extension,), offsets=(offset,), sizes=(size,), kept=None)
 
 
 def listing_of(archive: Archive, header: Header) -> Listing:
     """The listing of one member of any type."""
-    info, end, defaults = header
+    info, end, records = header
+    defaults = {key: records[key] for key in _LASTING_KEYWORDS if key in records}
     if info.islnk() or info.issym():
-        link = (info.islnk(), info.linkname)
-        return Listing(end, defaults, *split_names([info.name]), [info.offset], [0], link=link)
+        return Listing(end, defaults, *split_names([info.name]), [info.offset], [0], None, info.linkname, info.islnk())
     if not info.isreg():
         return Listing(end, defaults)
     extents = extents_of(info)
@@ -460,45 +478,26 @@ def read_listing(
 ) -> Listing:
     """The listing of at most `count` members at `offset`. `pread` is the quickest way to read the archive.
 
-    With `stop`, the archive ends there. With a count above 1 a header may be read twice, so that members come before
-    the damage that follows them. `kept` is as for `scan`.
+    With `stop`, the archive ends there. `kept` is as for `scan`.
     """
     found: tuple[list[str], list[int], list[int]] = ([], [], [])
     names, offsets, sizes = found
-    near = offset + LISTING_BYTES
-    limit = min(archive.size, near, near if stop is None else stop & -BLOCKSIZE)
-    while len(names) < count:
-        if not defaults and offset != stop:
-            offset = scan(pread, offset, limit, count - len(names), found, kept=kept)
-            if len(names) == count:
-                break
-        try:
-            if offset == stop or is_end(archive, offset):
-                if names:
-                    break
-                if stop is None:
-                    check_end(archive, offset)
-                elif offset != stop:
-                    raise _misplaced(archive, offset, stop)
-                return Listing(None, defaults)
-            header = read_header(archive, offset, defaults)
-            if stop is not None and header.end > stop:
-                raise _misplaced(archive, offset, stop)
-            single = listing_of(archive, header)
-        except tarfile.ReadError:
-            if names:
-                break
-            raise
-        if single.sparse or single.link or header.end > near:
-            if names:
-                break
-            return single
-        if single.stems:
-            names.append(header.info.name)
-            offsets += single.offsets
-            sizes += single.sizes
-        offset, defaults = header.end, header.defaults
-    return Listing(offset, defaults, *split_names(names), offsets, sizes, kept=kept)
+    if not defaults:
+        limit = min(archive.size, offset + LISTING_BYTES, archive.size if stop is None else stop & -BLOCKSIZE)
+        offset = offset if offset == stop else scan(pread, offset, limit, count, found, kept=kept)
+    if names:
+        return Listing(offset, defaults, *split_names(names), offsets, sizes, kept=kept)
+    if offset == stop:
+        return Listing(None, defaults)
+    if is_end(archive, offset):
+        if stop is not None:
+            raise _misplaced(archive, offset, stop)
+        check_end(archive, offset)
+        return Listing(None, defaults)
+    header = read_header(archive, offset, defaults)
+    if stop is not None and header.end > stop:
+        raise _misplaced(archive, offset, stop)
+    return listing_of(archive, header)
 
 
 def listings_of(archive: Archive) -> Iterator[Listing]:

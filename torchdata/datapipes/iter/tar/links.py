@@ -1,10 +1,8 @@
 """Finds the files that the links in an archive lead to."""
 
 import posixpath
-import tarfile
 from bisect import bisect
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import TypeVar
 
 from torchdata.datapipes.iter.tar.headers import Archive, Listing, listings_of, normalized
@@ -35,20 +33,16 @@ def link_targets(archive: Archive) -> dict[int | None, Listing | None]:
     symlinks: dict[str, str] = {}
     symlink_at: dict[int | None, str] = {}
     targets: dict[int | None, Listing | None] = {}
-    # The pass that needs the links meets any damage in its turn.
-    with suppress(tarfile.ReadError):
-        for listing in listings_of(archive):
-            for single in listing.singles():
-                name = single.name
-                is_hard, target = single.link or (False, None)
-                if target is None:
-                    files[name] = single
-                elif not is_hard:
-                    symlinks[name], symlink_at[single.end] = target, name
-                # A hard link means the file that has had its target's name so far.
-                elif found := files.get(normalized(target)):
-                    files[name] = targets[single.end] = found
-                else:
-                    targets[single.end] = None
+    for listing in listings_of(archive):
+        for single in listing.singles():
+            if single.link is None:
+                files[single.name] = single
+            elif not single.is_hard:
+                symlinks[single.name], symlink_at[single.end] = single.link, single.name
+            # A hard link means the file that has had its target's name so far.
+            elif found := files.get(normalized(single.link)):
+                files[single.name] = targets[single.end] = found
+            else:
+                targets[single.end] = None
     by_name = followed(symlinks, files)
     return targets | {end: by_name[name] for end, name in symlink_at.items() if name in by_name}

@@ -178,8 +178,9 @@ class Known:
                 with shard.unchecked() as pread:
                     listing = read_listing(shard, pread, offset, listing.defaults, count, stop, {} if is_long else None)
                 # Without `kept`, the last field.
-                if self._budget and self._budget.admits(len(packed := marshal.dumps(listing[:-1], 2))):
-                    self._listings[offset] = packed
+                fields: Any = listing[:-1]
+                if self._budget and self._budget.admits(len(data := marshal.dumps(fields, 2))):
+                    self._listings[offset] = data
             yield listing
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from torchdata.datapipes._io.compression import compression_of, unpack
+from torchdata.datapipes._io.compression import unpack
 from torchdata.datapipes._io.formats import HEAD_BYTES, what_it_is
 from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes._io.sources import read_ahead_bytes, source_of
@@ -24,6 +24,7 @@ from torchdata.datapipes.iter.tar.headers import (
     Archive,
     Header,
     Listing,
+    compression_of_tar,
     in_member,
     is_plain_header,
     listing_of,
@@ -39,7 +40,7 @@ from torchdata.datapipes.iter.tar.read_ahead import ReadAhead
 from torchdata.datapipes.iter.tar.streamed import CopiedArchive, LazyContent, SourceFile, StreamedArchive, content_of
 
 # For each compression, its name in a mode of `tarfile.open`.
-MODE_NAMES = {None: "tar", "gzip": "gz", "bz2": "bz2", "xz": "xz", "zstd": "zst"}
+MODE_NAMES = {None: "tar", "gzip": "gz", "bz2": "bz2", "xz": "xz", "lzma": "xz", "zstd": "zst"}
 # So that many members are listed at a time. Damage in these bytes is still reported only once it is reached.
 _BUFFER_BYTES = 1 << 18
 
@@ -210,15 +211,13 @@ class Shard:
     def _unpacked(self, stored: _TarShard | StreamedArchive) -> _TarShard | StreamedArchive:
         """`stored` without its compression, if it has one. A file of another known format is refused by name."""
         path, archive, head = self._path, stored, _head_of(stored)
-        if self._mode is None and is_plain_header(head):
-            return stored
 
         def read(size: int) -> bytes:
             self._wait_for(size)
             self.position += len(data := stored.pread(size, self.position))
             return data
 
-        if compression := compression_of(head):
+        if compression := compression_of_tar(head):
             if self._stop is not None:
                 raise unreadable(path, 0, "it is compressed, so it cannot be read in parts. Index it again.")
             self.is_seekable = False
@@ -227,7 +226,7 @@ class Shard:
                 f"{path} (decompressed)", lambda size: next(chunks, b""), ahead=_BUFFER_BYTES, fills=True
             )
             head = _head_of(archive)
-        if head and (reason := what_it_is(head, "tar")):
+        if head and not is_plain_header(head) and (reason := what_it_is(head, "tar")):
             raise unreadable(archive.path, 0, f"it is not a tar archive: {reason}")
         # Every tar header has NULs.
         if head and head.isascii() and b"\0" not in head:
@@ -259,18 +258,22 @@ class Shard:
         """Each listing that has members, with what holds their bytes. A link stands for its target."""
         links = None
         for listing in _gathered(listings) if self._gather else listings:
-            if not listing.link:
+            if listing.link is None:
                 if listing.stems:
                     yield archive, listing
                 continue
             self.is_seekable = False
-            holder, targets = links = links or self._link_targets(archive)
+            try:
+                holder, targets = links = links or self._link_targets(archive)
+            except tarfile.ReadError as error:
+                # Damage further on ends the archive at its first link, whose target may lie beyond the damage.
+                raise in_member(error, listing.name) from error.__cause__
             if target := targets and targets.get(listing.end):
                 yield holder, target._replace(stems=listing.stems, extensions=listing.extensions)
             elif targets is None or listing.end in targets:
                 why = "which a stream that cannot seek has no way to reach" if targets is None else "which it lacks"
                 reason = (
-                    f"{listing.name!r} is a link to {listing.link[1]!r}, {why}. To store files in place of links, make "
+                    f"{listing.name!r} is a link to {listing.link!r}, {why}. To store files in place of links, make "
                     "the archive with `tar --dereference --hard-dereference`."
                 )
                 if self._eager and listing.extensions[0]:

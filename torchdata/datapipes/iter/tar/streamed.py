@@ -1,11 +1,13 @@
 """An archive in a stream that is read once, from front to back, and whose members outlive the stream's position."""
 
+import itertools
 import os
 import sys
 import tarfile
 import tempfile
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from tarfile import BLOCKSIZE
@@ -108,6 +110,8 @@ class StreamedArchive:
             return self._buffer[start : start + size]
         if self._failure is None:
             return b""
+        if isinstance(self._failure, ImportError):
+            raise self._failure
         if isinstance(self._failure, MemoryError):
             raise MemoryError(
                 f"Out of memory in the tar archive {self.path} at offset {self._position}. If it is compressed, its "
@@ -129,9 +133,8 @@ class StreamedArchive:
         buffer, base = self._buffer, self._position - len(self._buffer)
         found: tuple[list[str], list[int], list[int]] = ([], [], [])
         # A larger member belongs in the spill file.
-        end = scan(
-            None, offset, min(self._position & -BLOCKSIZE, offset + PAGE_BYTES), _MAX_MEMBERS, found, buffer, base
-        )
+        limit = min(self._position & -BLOCKSIZE, offset + PAGE_BYTES)
+        end = scan(None, offset, limit, _MAX_MEMBERS, found, buffer, base)
         names, offsets, sizes = found
         contents = [buffer[at - base : at - base + size] for at, size in zip(offsets, sizes, strict=True)]
         return Listing(end, {}, *split_names(names), offsets, sizes, contents=contents) if names else None
@@ -165,53 +168,42 @@ class CopiedArchive:
             return self._file.read(size)
 
 
-_forks = 0
-
-
-def _count_fork() -> None:
-    global _forks
-    _forks += 1
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_count_fork)
-
-
 class _SpillFile:
     """One nameless temporary file for all the large members that are alive. It grows only to the most held at once."""
 
     def __init__(self) -> None:
-        self._file: Any = None
-        self._pages = 0
-        self._free: list[int] = []
-        self._lock = threading.Lock()
+        self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+        self.free: deque[int] = deque()
+        self._unused = itertools.count(0, PAGE_BYTES)
 
     def store(self, data: bytes) -> int:
         """Write one page, and return its offset."""
-        with self._lock:
-            if self._file is None:
-                self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-                weakref.finalize(self, self._file.close)
-            if not self._free:
-                self._free.append(self._pages * PAGE_BYTES)
-                self._pages += 1
-            page = self._free.pop()
+        try:
+            page = self.free.pop()
+        except IndexError:
+            page = next(self._unused)
         done = 0
         while done < len(data):
-            done += os.pwrite(self._file.fileno(), data[done:], page + done)
+            done += os.pwrite(self.file.fileno(), data[done:], page + done)
         return page
 
-    def load(self, size: int, offset: int) -> bytes:
-        return os.pread(self._file.fileno(), size, offset)
-
-    def release(self, pages: list[int], forks: int) -> None:
-        # After a fork another process may still read these pages.
-        if forks == _forks:
-            self._free.extend(pages)
+    def release(self, pages: list[int]) -> None:
+        self.free.extend(pages)
 
 
-# By process. Only members keep theirs alive.
-_spill_files: "weakref.WeakValueDictionary[int, _SpillFile]" = weakref.WeakValueDictionary()
+# The file for new members, under the key None. Only members keep it alive.
+_spill_files: "weakref.WeakValueDictionary[None, _SpillFile]" = weakref.WeakValueDictionary()
+
+
+def _retire_spill_file() -> None:
+    """After a fork both processes may read its pages, so none of them is ever used again."""
+    if spill := _spill_files.pop(None, None):
+        spill.free = deque(maxlen=0)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_retire_spill_file)
 
 
 class LazyContent:
@@ -220,11 +212,10 @@ class LazyContent:
     def __init__(self, archive: Archive, offset: int, size: int, name: str) -> None:
         self._archive: Archive | None = archive
         self._offset, self._size, self._name = offset, size, name
-        self._spill = _spill_files.setdefault(os.getpid(), _SpillFile())
+        self._spill: Any = None
         self._pages: list[int] = []
         self._pid = os.getpid()
         self._lock = threading.Lock()
-        weakref.finalize(self, self._spill.release, self._pages, _forks)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _TarBytes, (self.read_exactly(self._size, 0),)
@@ -236,12 +227,14 @@ class LazyContent:
         if os.getpid() != self._pid:
             reason = f"the rest of {self._name!r} is in a stream of the parent process. Read it before forking."
             raise unreadable(archive.path, self._offset, reason)
-        with self._lock:
+        with self._lock, _keeping(f"{self._name!r} of {archive.path}"):
+            if self._spill is None:
+                self._spill = _spill_files[None] = _spill_files.get(None) or _SpillFile()
+                weakref.finalize(self, self._spill.release, self._pages)
             while (done := len(self._pages) * PAGE_BYTES) < end:
                 size = min(PAGE_BYTES, self._size - done)
                 data = read_whole(archive, size, self._offset + done, f"the member {self._name!r}")
-                with _keeping(f"{self._name!r} of {archive.path}"):
-                    self._pages.append(self._spill.store(data))
+                self._pages.append(self._spill.store(data))
 
     def detach(self) -> None:
         """Take the rest, so that the stream can move on."""
@@ -255,7 +248,7 @@ class LazyContent:
         while offset < end:
             page, within = divmod(offset, PAGE_BYTES)
             length = min(end - offset, PAGE_BYTES - within)
-            parts.append(self._spill.load(length, self._pages[page] + within))
+            parts.append(os.pread(self._spill.file.fileno(), length, self._pages[page] + within))
             offset += length
         return b"".join(parts)
 
