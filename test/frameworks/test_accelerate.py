@@ -1,50 +1,23 @@
-"""Accelerate and transformers' Trainer. Both keep global state, so each test runs in forks."""
+"""Accelerate. It keeps global state, so each test runs in forks."""
 
 import functools
-import itertools
 
 import pytest
-import torch
 from torch.utils.data import DataLoader
 
-from support.training import SAMPLES, assert_sharded, in_ranks, make_loader, numbers, our_warnings, recipes
+from support.training import (
+    SAMPLES,
+    Model,
+    assert_sharded,
+    barrier,
+    in_ranks,
+    labelled,
+    make_loader,
+    numbers,
+    our_warnings,
+    recipes,
+)
 from torchdata.datapipes.iter import IterableWrapper
-
-
-class Model(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.weight, self.seen = torch.nn.Parameter(torch.zeros(1)), []
-
-    def forward(self, labels):
-        self.seen.append(labels.tolist())
-        return {"loss": self.weight.sum()}
-
-
-def labelled(labels):
-    return {"labels": labels}
-
-
-def barrier():
-    if torch.distributed.is_initialized():
-        torch.distributed.barrier()
-
-
-@pytest.fixture
-def accelerate():
-    if not hasattr(torch.cpu, "device_count"):
-        pytest.skip("Accelerate cannot run several ranks on the CPU with this torch")
-    return pytest.importorskip("accelerate")
-
-
-@pytest.fixture
-def transformers(accelerate):
-    module = pytest.importorskip("transformers")
-    if not module.is_torch_available():
-        pytest.skip("transformers does not take this torch")
-    # Its import is lazy, and the forks would each pay for it.
-    assert module.Trainer
-    return module
 
 
 def loaders(page, epoch):
@@ -74,35 +47,6 @@ def test_the_accelerate_recipe(accelerate, shards, ranks):
                 runs.append(whole := run())
                 for step in steps:
                     assert run(f"saved/checkpoint-{step}") == whole[step:], (len(runs), step)
-        assert not texts
-        return runs
-
-    for runs in zip(*in_ranks(ranks, train), strict=True):
-        assert_sharded(runs, 2)
-
-
-QUIET = {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "logging_strategy": "no"}
-
-
-@pytest.mark.parametrize(("ranks", "accumulated"), [(1, 2), (2, 1)])
-def test_the_trainer_recipe(transformers, shards, ranks, accumulated):
-    page = recipes()
-
-    def run(resume_from, sized):
-        model, options = Model(), {} if sized else {"max_steps": 8}
-        page.train_with_transformers(
-            model, shards, resume_from, gradient_accumulation_steps=accumulated, **QUIET, **options
-        )
-        barrier()
-        return model.seen
-
-    def train():
-        runs = []
-        with our_warnings() as texts:
-            for sized, steps in itertools.islice(loaders(page, 4), 3):
-                runs.append(whole := run(None, sized))
-                for step in steps:
-                    assert run(f"saved/checkpoint-{step}", sized) == whole[step * accumulated :], (len(runs), step)
         assert not texts
         return runs
 
@@ -160,14 +104,3 @@ def test_skipping_batches(accelerate, shards):
         return refusal(accelerate.skip_first_batches(loader, 3))
 
     assert "skipping 3 batches" in in_ranks(1, train)[0]
-
-
-def test_a_trainer_with_the_bare_pipe_is_refused(transformers, shards):
-    def train():
-        model = Model()
-        args = transformers.TrainingArguments("saved", max_steps=4, save_strategy="no", **QUIET)
-        with pytest.raises(RuntimeError, match="sharded twice"):
-            transformers.Trainer(model, args, train_dataset=numbers(shards, "chain").map(labelled)).train()
-        return model.seen
-
-    assert in_ranks(2, train) == [[], []]

@@ -42,6 +42,25 @@ def numbers(folder, source, shuffle=True, **options):
     return TarSamples(f"{folder}/*.tar", shuffle=shuffle, buffer_size=4, **options).map(number)
 
 
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.seen = torch.nn.Parameter(torch.zeros(1)), []
+
+    def forward(self, labels):
+        self.seen.append(labels.tolist())
+        return {"loss": self.weight.sum()}
+
+
+def labelled(labels):
+    return {"labels": labels}
+
+
+def barrier():
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
+
+
 def always(_):
     return True
 

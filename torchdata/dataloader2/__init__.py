@@ -1,5 +1,6 @@
 """DataLoader2 and its reading services."""
 
+from torchdata.dataloader2._trainer import TrainerMixin
 from torchdata.dataloader2.dataloader2 import DataLoader2, DataLoader2Iterator
 from torchdata.dataloader2.error import PauseIteration
 from torchdata.dataloader2.reading_service import (
@@ -25,4 +26,5 @@ __all__ = [
     "ReadingServiceInterface",
     "SequentialReadingService",
     "ShuffleSpec",
+    "TrainerMixin",
 ]
