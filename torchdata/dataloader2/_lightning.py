@@ -61,7 +61,8 @@ class FitLoop:
     def of(cls, loader: Any, known: "FitLoop | None") -> "FitLoop | None":
         """The running loop, if `loader` is one of its training loaders. That is `known`, if it is for that loop."""
         running = list(callers("pytorch_lightning", "lightning.pytorch"))
-        if (loop := next((each for each in running if is_named(each, "_FitLoop")), None)) is None:
+        loop: Any = next((each for each in running if is_named(each, "_FitLoop")), None)
+        if loop is None:
             return None
         if known is not None and known._loop() is loop:
             if not any(each is loop._combined_loader._iterator for each in running):

@@ -77,7 +77,8 @@ class _Packer(Stage[Row], sized=False):
         return tokens
 
     def _cut(self, documents: Iterable[np.ndarray]) -> Iterator[list[np.ndarray]]:
-        pieces, room = [], self.length
+        pieces: list[np.ndarray] = []
+        room = self.length
         for tokens in documents:
             while len(tokens) >= room:
                 yield [*pieces, tokens[:room]]
