@@ -113,6 +113,7 @@ def page_text() -> str:
         ),
         *_named_rows(dataloader2.DataLoader2Iterator, "limit resume", "DataLoader2Iterator."),
         *_named_rows(dataloader2, services),
+        *_named_rows(dataloader2, "TrainerMixin"),
         *_named_rows(adapter, "Shuffle CacheTimeout", "adapter."),
     ]
     utilities = " ".join(name for name in datapipes.utils.__all__ if _is_ours(getattr(datapipes.utils, name)))
