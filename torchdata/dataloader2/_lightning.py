@@ -52,7 +52,7 @@ class FitLoop:
     """One loader's view of the Lightning loop that trains from it."""
 
     def __init__(self, loop: Any) -> None:
-        self._loop = weakref.ref(loop)
+        self._loop: Callable[[], Any] = weakref.ref(loop)
         # For a number of steps, the loader's checkpoint from before it read the batch that follows them.
         self._history: dict[int, Any] = {}
         self._takes_ahead = self._has_loaded = self._owes_empty_epoch = self._is_catching_up = False
@@ -61,7 +61,7 @@ class FitLoop:
     def of(cls, loader: Any, known: "FitLoop | None") -> "FitLoop | None":
         """The running loop, if `loader` is one of its training loaders. That is `known`, if it is for that loop."""
         running = list(callers("pytorch_lightning", "lightning.pytorch"))
-        loop: Any = next((each for each in running if is_named(each, "_FitLoop")), None)
+        loop = next((each for each in running if is_named(each, "_FitLoop")), None)
         if loop is None:
             return None
         if known is not None and known._loop() is loop:
@@ -88,7 +88,7 @@ class FitLoop:
 
     def has_loaded(self, is_mid_epoch: bool) -> None:
         """Note that the loader has loaded Lightning's checkpoint. Raises if Lightning would not go on from there."""
-        loop: Any = self._loop()
+        loop = self._loop()
         combined, batches = loop._combined_loader, loop.epoch_loop.batch_progress
         is_continuing = _progress(loop).is_continuing
         if is_mid_epoch and self._is_catching_up and not is_continuing:
