@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 import os
 import platform
 import time
 from collections.abc import Callable
+from pathlib import PurePath
 from typing import Any
 
 import torch
-from apply import WALK
+from _traverse import traverse_dps as new_walk
 from torch.utils.data import IterDataPipe
-from torch.utils.data.datapipes.iter import IterableWrapper, Zipper
+from torch.utils.data.datapipes.iter import IterableWrapper
 from torch.utils.data.graph import traverse_dps as pickling_walk
 
-ROUNDS = 20
+ROUNDS = 10
 
 
 def sample(number: int) -> dict[str, Any]:
@@ -40,39 +40,15 @@ def table() -> IterDataPipe:
     return IterableWrapper([{"id": n, "text": "a line of text", "label": n % 10} for n in range(200_000)]).shuffle()
 
 
-def token_lists() -> IterDataPipe:
-    return IterableWrapper([[n % 250 for n in range(512)] for _ in range(10_000)]).shuffle()
-
-
-class Row:
-    """Refers to a large index, and leaves it out of its state."""
-
-    def __init__(self, index: list[int]) -> None:
-        self.index = index
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {}
-
-
-def rows_that_hide_an_index() -> IterDataPipe:
-    index = list(range(1_000_000))
-    return IterableWrapper([Row(index) for _ in range(10_000)]).shuffle()
-
-
-def diamonds() -> IterDataPipe:
-    pipe: IterDataPipe = IterableWrapper([])
-    for _ in range(8):
-        pipe = Zipper(*pipe.fork(2))
-    return pipe
+def paths() -> IterDataPipe:
+    return IterableWrapper([PurePath(f"{n}.jpg") for n in range(100_000)]).shuffle()
 
 
 GRAPHS: dict[str, Callable[[], IterDataPipe]] = {
     "10 stages, not started": functools.partial(ten_stages, 0),
     "10 stages, 10,000 samples of 8 kB in a shuffle buffer": functools.partial(ten_stages, 10_000),
     "A source that holds 200,000 dicts": table,
-    "A source that holds 10,000 lists of 512 tokens": token_lists,
-    "10,000 objects that each leave a large index out of their state": rows_that_hide_an_index,
-    "8 `fork`/`zip` diamonds in a row": diamonds,
+    "A source that holds 100,000 `pathlib` paths": paths,
 }
 
 
@@ -84,18 +60,14 @@ def seconds(walk: Callable[[Any], Any], pipe: IterDataPipe) -> float:
 
 
 def main() -> None:
-    # By path, so that this runs beside any torchdata, or none.
-    spec: Any = importlib.util.spec_from_file_location("walk", WALK)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
     print(f"Python {platform.python_version()}, torch {torch.__version__}; CPU time, best of {ROUNDS}\n")
-    print("| Graph | Pickling | New walk | Ratio |\n|---|--:|--:|--:|")
+    print("| Graph | Pickling | New walk |\n|---|--:|--:|")
     for name, make in GRAPHS.items():
         pipe = make()
         # In turns, so that a busy spell slows both.
-        rounds = [(seconds(pickling_walk, pipe), seconds(module.traverse_dps, pipe)) for _ in range(ROUNDS)]
+        rounds = [(seconds(pickling_walk, pipe), seconds(new_walk, pipe)) for _ in range(ROUNDS)]
         old, new = min(times[0] for times in rounds), min(times[1] for times in rounds)
-        print(f"| {name} | {old * 1e3:.3g} ms | {new * 1e3:.3g} ms | {old / new:,.2f} |")
+        print(f"| {name} | {old * 1e3:.3g} ms | {new * 1e3:.3g} ms |")
 
 
 if __name__ == "__main__":

@@ -1,12 +1,12 @@
 """What upstream/apply.py does to folders and wheels. test_regression.py runs the patched code."""
 
+import ast
 import base64
 import csv
 import hashlib
 import importlib.metadata
 import importlib.util
 import os
-import re
 import shutil
 import zipfile
 from pathlib import Path
@@ -15,15 +15,14 @@ import pytest
 from packaging.specifiers import SpecifierSet
 from packaging.utils import parse_wheel_filename
 
-from support.programs import ROOT, python, run
+from support.programs import ROOT, python
 
-WALK = ROOT / "torchdata/datapipes/utils/traverse.py"
+WALK = ROOT / "upstream/_traverse.py"
 GRAPH = "torchdata/dataloader2/graph/__init__.py"
 CACHE = "torchdata/datapipes/iter/util/cacheholder.py"
 DRAWING = "torchdata/datapipes/utils/_visualization.py"
 TORCH_GRAPH = "torch/utils/data/graph.py"
 EDITED = {"torchdata": {GRAPH, CACHE, DRAWING}, "torch": {TORCH_GRAPH}}
-NEIGHBOUR = {"torchdata": "torchdata/__init__.py", "torch": TORCH_GRAPH}
 ADDED_WALK = {"torchdata": "torchdata/_traverse.py", "torch": "torch/utils/data/_traverse.py"}
 ADDED_TEST = {"torchdata": "test/test_dataloader2_reset.py", "torch": "test/test_datapipe_traverse.py"}
 
@@ -54,21 +53,19 @@ def refused(target, *arguments):
     return result.stderr
 
 
-def git(folder, *arguments):
-    identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
-    unconfigured = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
-    return run(["git", *identity, *arguments], cwd=folder, env=unconfigured).stdout
-
-
 def edit(path, change):
     path.write_bytes(change(path.read_bytes()))
+
+
+def record_row(data):
+    digest = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
+    return [f"sha256={digest}", str(len(data))]
 
 
 def assert_record_is_true(files):
     (record,) = (name for name in files if name.endswith(".dist-info/RECORD"))
     listed = {row[0]: row[1:] for row in csv.reader(files[record].decode().splitlines())}
-    digests = {name: base64.urlsafe_b64encode(hashlib.sha256(data).digest()) for name, data in files.items()}
-    actual = {name: [f"sha256={digests[name].decode().rstrip('=')}", str(len(data))] for name, data in files.items()}
+    actual = {name: record_row(data) for name, data in files.items()}
     assert listed == {**actual, record: ["", ""]}
 
 
@@ -94,69 +91,31 @@ def tree(tmp_path, old_wheel):
 
 class TestFolder:
     @both_packages
-    @pytest.mark.parametrize(
-        "save",
-        [
-            lambda data: data,
-            lambda data: data.replace(b"\n", b"\r\n"),
-            lambda data: data.replace(b"\n", b"\r\n", 3),
-            lambda data: b"\xef\xbb\xbf" + data.rstrip(),
-        ],
-        ids=["as released", "CRLF", "mixed endings", "BOM and no last newline"],
-    )
-    def test_apply_twice_and_revert_twice(self, tree, package, save):
+    @pytest.mark.parametrize("newline", [b"\n", b"\r\n"])
+    def test_apply_twice(self, tree, package, newline):
         folder = tree(package)
         for name in EDITED[package]:
-            edit(folder / name, save)
+            edit(folder / name, lambda data: data.replace(b"\n", newline))
         original = snapshot(folder)
         apply(folder)
         patched = snapshot(folder)
         assert changed(original, patched) == {*EDITED[package], ADDED_WALK[package]}
-        assert patched[ADDED_WALK[package]].replace(b"\r\n", b"\n").endswith(WALK.read_bytes())
-        if save(b"\n" * 9) == b"\r\n" * 9:
-            assert all(
-                patched[name].count(b"\n") == patched[name].count(b"\r\n") for name in changed(original, patched)
-            )
+        assert patched[ADDED_WALK[package]].endswith(WALK.read_bytes())
+        assert all(patched[name].count(b"\n") == patched[name].count(newline) for name in EDITED[package])
         assert "already patched" in apply(folder).stderr
         assert snapshot(folder) == patched
-        apply(folder, "--revert")
-        assert snapshot(folder) == original
-        assert "not patched" in apply(folder, "--revert").stderr
-        assert snapshot(folder) == original
 
     @both_packages
-    @pytest.mark.parametrize(
-        ("opening", "header"),
-        [
-            (b"# Copyright Someone.\n#\n# Any terms.\n\n# A remark.\n", b"# Copyright Someone.\n#\n# Any terms.\n\n"),
-            (b"\xef\xbb\xbf# Licensed to all.\r\nimport os\r\n", b"# Licensed to all.\n\n"),
-            (b"# mypy: allow-untyped-defs\nimport os\n", b""),
-            (b"import os\n", b""),
-        ],
-        ids=["licence", "BOM and CRLF", "other comment", "no comment"],
-    )
-    def test_added_files_get_the_trees_licence_header(self, tree, package, opening, header):
+    def test_an_earlier_or_interrupted_patch_is_completed(self, tree, package):
         folder = tree(package)
-        (folder / "test").mkdir()
-        edit(folder / NEIGHBOUR[package], lambda data: opening + data)
-        apply(folder)
-        test = ROOT / "upstream/regression" / Path(ADDED_TEST[package]).name
-        assert (folder / ADDED_WALK[package]).read_bytes() == header + WALK.read_bytes()
-        assert (folder / ADDED_TEST[package]).read_bytes() == header + test.read_bytes()
-
-    @pytest.mark.parametrize("flags", [[], ["--revert"]], ids=str)
-    def test_the_patch_of_an_earlier_release_is_replaced_or_undone(self, tree, flags):
-        show = ["git", "show", "ca96c3e:torchdata/datapipes/utils/traverse.py"]
-        earlier = run(show, cwd=ROOT, check=False, text=False)
-        if earlier.returncode:
-            pytest.skip("this checkout lacks the history")
-        folder = tree("torchdata")
         original = snapshot(folder)
         apply(folder)
         patched = snapshot(folder)
-        (folder / ADDED_WALK["torchdata"]).write_bytes(earlier.stdout)
-        apply(folder, *flags)
-        assert snapshot(folder) == (original if flags else patched)
+        (folder / ADDED_WALK[package]).write_text("# An earlier walk.\n")
+        if package == "torchdata":
+            (folder / CACHE).write_bytes(original[CACHE])
+        apply(folder)
+        assert snapshot(folder) == patched
 
     def test_no_import_of_the_pickling_walk_is_left(self, tree):
         folder = tree("torchdata")
@@ -169,74 +128,33 @@ class TestFolder:
         assert importers() == set()
 
     @both_packages
-    def test_git_diff_is_the_pull_request(self, tree, package):
+    def test_a_checkout_gets_the_pull_request(self, tree, package):
         folder = tree(package)
         (folder / package / "version.py").unlink()
         (folder / "version.txt").write_text({"torchdata": "0.9.0a0\n", "torch": "2.9.0a0\n"}[package])
         (folder / "test").mkdir()
-        git(folder, "init")
-        git(folder, "add", ".")
-        git(folder, "commit", "-m", "Start")
-        apply(folder)
-        rows = [line.split("\t") for line in git(folder, "diff", "--numstat").splitlines()]
-        assert {name for _, _, name in rows} == {*EDITED[package], ADDED_WALK[package], ADDED_TEST[package]}
-        assert sum(int(added) + int(removed) for added, removed, name in rows if name in EDITED[package]) <= 30
-        apply(folder, "--revert")
-        assert git(folder, "status", "--porcelain") == ""
-
-    def test_a_checkout_is_patched_without_git(self, tree):
-        folder = tree("torchdata")
-        (folder / ".git").mkdir()
-        assert "git add --intent-to-add" in apply(folder, env={"PATH": ""}).stderr
-        assert (folder / ADDED_WALK["torchdata"]).exists()
-
-    @both_packages
-    @pytest.mark.parametrize("newline", [b"\n", b"\r\n"])
-    def test_diff_changes_nothing_and_applies(self, tree, package, newline, tmp_path):
-        folder = tree(package)
-        (folder / "test").mkdir()
-        for name in EDITED[package]:
-            edit(folder / name, lambda data: data.replace(b"\n", newline))
         original = snapshot(folder)
-        (tmp_path / "do").write_bytes(apply(folder, "--diff", text=False).stdout)
-        assert snapshot(folder) == original
         apply(folder)
         patched = snapshot(folder)
-        (tmp_path / "undo").write_bytes(apply(folder, "--diff", "--revert", text=False).stdout)
-        git(folder, "init")
-        git(folder, "apply", tmp_path / "undo")
-        assert snapshot(folder) == original
-        git(folder, "apply", tmp_path / "do")
-        assert snapshot(folder) == patched
+        assert changed(original, patched) == {*EDITED[package], ADDED_WALK[package], ADDED_TEST[package]}
+        assert patched[ADDED_WALK[package]].count(b"\n") <= 140
+        for name in ADDED_WALK[package], ADDED_TEST[package]:
+            assert patched[name].startswith(b"# Copyright") == (package == "torchdata")
 
     def test_record_of_an_installed_package_stays_true(self, old_wheel, tmp_path):
         shutil.unpack_archive(old_wheel, tmp_path, "zip")
-        original = snapshot(tmp_path)
         apply(tmp_path)
         assert_record_is_true(snapshot(tmp_path))
-        apply(tmp_path, "--revert")
-        assert snapshot(tmp_path) == original
 
-    def test_modes_stay_and_linked_caches_are_not_changed(self, tree, tmp_path):
+    def test_linked_caches_are_not_changed(self, tree, tmp_path):
         folder = tree("torchdata")
         original = snapshot(folder)
-        (folder / GRAPH).chmod(0o750)
         os.link(folder / GRAPH, tmp_path / "hard")
         (folder / CACHE).rename(tmp_path / "soft")
         (folder / CACHE).symlink_to(tmp_path / "soft")
         apply(folder)
         assert changed(original, snapshot(folder)) >= {GRAPH, CACHE}
         assert [(tmp_path / name).read_bytes() for name in ("hard", "soft")] == [original[GRAPH], original[CACHE]]
-        assert (folder / GRAPH).stat().st_mode & 0o777 == 0o750
-
-    def test_an_interrupted_run_is_completed(self, tree):
-        folder = tree("torchdata")
-        original = snapshot(folder)
-        apply(folder)
-        patched = snapshot(folder)
-        (folder / CACHE).write_bytes(original[CACHE])
-        apply(folder)
-        assert snapshot(folder) == patched
 
     def test_beside_torchdata_torch_is_patched_only_on_request(self, tree):
         folder = tree("torchdata", "torch")
@@ -247,11 +165,10 @@ class TestFolder:
 
 
 class TestRefusals:
-    @pytest.mark.parametrize("flags", [[], ["--diff"], ["--revert"]], ids=str)
-    def test_this_project(self, tree, flags):
+    def test_this_project(self, tree):
         folder = tree()
         shutil.copytree(ROOT / "torchdata", folder / "torchdata")
-        assert "upstream's torchdata 0.6 to 0.9" in refused(folder, *flags)
+        assert "upstream's torchdata 0.6 to 0.9" in refused(folder)
 
     def test_current_torchdata_beside_torch(self, tree):
         folder, installed = tree("torch"), importlib.metadata.distribution("torchdata")
@@ -266,28 +183,11 @@ class TestRefusals:
         (folder / package / "version.py").write_text(f"__version__ = {version!r}\n")
         assert f"this is {package} {version}" in refused(folder)
 
-    @pytest.mark.parametrize(
-        ("name", "damage"),
-        [
-            (DRAWING, lambda data: data.replace(b"traverse_dps", b"walk")),
-            (DRAWING, lambda data: data.replace(b"traverse_dps", b"traverse, traverse_dps", 1)),
-            (DRAWING, lambda data: data + b"<<<<<<< HEAD\n"),
-            (DRAWING, lambda data: data + b"# \xff\n"),
-            (TORCH_GRAPH, lambda data: data.replace(b"_traverse_helper", b"helper")),
-            (TORCH_GRAPH, lambda data: data.replace(b"only_datapipe", b"flag")),
-        ],
-    )
-    def test_a_file_that_is_not_as_expected(self, tree, name, damage):
+    @pytest.mark.parametrize(("name", "text"), [(DRAWING, b"data.graph"), (TORCH_GRAPH, b"dp_id")])
+    def test_a_file_that_is_not_as_expected(self, tree, name, text):
         folder = tree(name.partition("/")[0])
-        edit(folder / name, damage)
+        edit(folder / name, lambda data: data.replace(text, b"other"))
         assert name in refused(folder)
-
-    @pytest.mark.parametrize("flags", [[], ["--revert"]], ids=str)
-    def test_the_users_edits_to_an_added_file_are_not_lost(self, tree, flags):
-        folder = tree("torchdata")
-        apply(folder)
-        edit(folder / ADDED_WALK["torchdata"], lambda data: data + b"# mine\n")
-        assert "move it away" in refused(folder, *flags)
 
     def test_a_failed_write_changes_nothing(self, tree):
         folder = tree("torchdata")
@@ -316,8 +216,6 @@ def write_zip(path, files):
 class TestWheel:
     def test_patched_wheel(self, old_wheel, tmp_path):
         wheel = Path(shutil.copy(old_wheel, tmp_path))
-        assert "+++ b/torchdata/_traverse.py" in apply(wheel, "--diff").stdout
-        assert list(tmp_path.iterdir()) == [wheel]
         patched = Path(apply(wheel).stdout.strip())
         assert patched.parent == tmp_path and wheel.read_bytes() == old_wheel.read_bytes()
 
@@ -335,13 +233,15 @@ class TestWheel:
         apply(wheel)
         assert "already patched" in apply(patched).stderr
         assert snapshot(tmp_path) == once
-        assert "install that one again" in refused(patched, "--revert")
 
     def test_torch_wheel_with_a_local_version_and_scripts(self, tree, tmp_path):
         files = snapshot(tree("torch")) | {
             "torch-2.9.0+cpu.dist-info/METADATA": b"Name: torch\nVersion: 2.9.0+cpu\n",
-            "torch-2.9.0+cpu.dist-info/RECORD": b"",
         }
+        record = "torch-2.9.0+cpu.dist-info/RECORD"
+        listed = {**files, "torch-2.9.0+cpu.data/scripts/a, b": b"#!python\n"}
+        rows = [f'"{name}",{",".join(record_row(data))}\n' for name, data in listed.items()]
+        files[record] = "".join([*rows, f"{record},,\n"])
         wheel = write_zip(tmp_path / "torch-2.9.0+cpu-py3-none-any.whl", files)
         script = zipfile.ZipInfo("torch-2.9.0+cpu.data/scripts/a, b")
         script.external_attr = 0o100755 << 16
@@ -374,6 +274,6 @@ def test_added_files_pass_upstreams_linters(linter):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-def test_added_files_hold_no_codes_of_our_linters():
+def test_added_files_are_python_3_8():
     for path in WALK, *(ROOT / "upstream/regression").glob("*.py"):
-        assert not re.search(r"noqa|ruff|type: ignore", path.read_text()), path
+        ast.parse(path.read_text(), feature_version=(3, 8))

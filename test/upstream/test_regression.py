@@ -56,7 +56,7 @@ def test_patched_wheel_mends_torchdata(old_torchdata, old_wheel, tmp_path):
     assert failed_tests(run_tests(test, tmp_path / "site", *quick[2:])) == {
         "test_graph_after_an_epoch",
         "test_same_seed_gives_the_same_order",
-        "test_equals_the_pickling_walk",
+        "test_pipes_beside_and_behind_what_cannot_be_pickled",
         "test_to_map_datapipe_is_not_serialized",
     }
 
@@ -72,7 +72,7 @@ def test_patch_mends_torch(tmp_path):
                 link.symlink_to(entry)
 
     before = run_tests("test_datapipe_traverse.py", tmp_path)
-    during_an_epoch, in_process, with_workers, seeded = failures(before)
+    during_an_epoch, in_process, with_workers, _, seeded = failures(before)
     assert "worker (pid" in with_workers
     # Workers print their errors as they die, ahead of the report.
     for text in during_an_epoch, in_process, seeded, before.partition("ERROR: test_")[0]:
@@ -86,5 +86,5 @@ def test_patch_mends_torch(tmp_path):
     assert failed_tests(run_tests("test_datapipe_traverse.py", tmp_path)) >= {
         "test_graph_during_an_epoch",
         "test_same_seed_gives_the_same_order",
-        "test_equals_the_pickling_walk",
+        "test_pipes_beside_and_behind_what_cannot_be_pickled",
     }

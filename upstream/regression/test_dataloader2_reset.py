@@ -13,12 +13,10 @@ import threading
 import unittest
 from unittest import mock
 
-from torch.utils.data.graph import traverse_dps as pickling_walk
-
 from torchdata.dataloader2 import DataLoader2, MultiProcessingReadingService
 from torchdata.dataloader2.graph import list_dps, set_graph_random_seed, traverse_dps
 from torchdata.dataloader2.random import SeedGenerator
-from torchdata.datapipes.iter import FileLister, IterableWrapper, IterDataPipe
+from torchdata.datapipes.iter import FileLister, IterableWrapper
 
 WORKERS, EPOCHS, HEAD = 4, 3, 5
 TIMEOUT_SECONDS = 180
@@ -120,47 +118,11 @@ class TestResetWithOpenFiles(unittest.TestCase):
         self.assertNotEqual(first, other)
 
 
-class Holds(IterDataPipe):
-    def __init__(self, first, second):
-        self.first, self.second = first, second
-
-
-class DropsItsConnection(Holds):
-    def __getstate__(self):
-        return {**super().__getstate__(), "connection": None}
-
-
-class CopiesItsDict(Holds):
-    def __getstate__(self):
-        return dict(vars(self))
-
-
-class Module:
-    def __init__(self, pipe):
-        self.pipe = pipe
-
-    def transform(self, item):
-        return item
-
-
-class HidesItsPipe(Module):
-    def __getstate__(self):
-        return {}
-
-
-def shape(graph):
-    """The graph as nested lists, which compare in order and by identity."""
-    return [(key, shape(inputs)) for key, (_, inputs) in graph.items()]
-
-
 class TestWalk(unittest.TestCase):
-    def test_equals_the_pickling_walk(self):
-        a, b = IterableWrapper(range(4)).shuffle().fork(2)
-        for stage in Holds, DropsItsConnection, CopiesItsDict:
-            for holder in b, {b: 0.5}, Module(b), Module(b).transform, [Module(b)], [HidesItsPipe(b)]:
-                with self.subTest(stage=stage.__name__, holder=holder):
-                    pipe = stage(holder, a)
-                    self.assertEqual(shape(traverse_dps(pipe)), shape(pickling_walk(pipe)))
+    def test_pipes_beside_and_behind_what_cannot_be_pickled(self):
+        a, b, c = (IterableWrapper([n]) for n in range(3))
+        pipe = IterableWrapper([(n for n in "ab"), a, {"web": b}.values(), lambda: c])
+        self.assertEqual(list_dps(traverse_dps(pipe)), [pipe, a, b, c])
 
     def test_to_map_datapipe_is_not_serialized(self):
         source = IterableWrapper(range(4))

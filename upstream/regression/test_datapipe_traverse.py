@@ -6,9 +6,9 @@ import threading
 import unittest
 
 import torch
-from torch.utils.data import DataLoader, IterDataPipe
+from torch.utils.data import DataLoader
 from torch.utils.data.datapipes.iter import IterableWrapper
-from torch.utils.data.graph import _list_connected_datapipes, traverse_dps
+from torch.utils.data.graph import traverse_dps
 
 ITEMS = 40
 
@@ -59,45 +59,11 @@ class TestUnpicklableItemsInABuffer(unittest.TestCase):
         self.assertEqual(start_of_epoch(1), start_of_epoch(1))
         self.assertNotEqual(start_of_epoch(1), start_of_epoch(2))
 
-
-class Holds(IterDataPipe):
-    def __init__(self, first, second):
-        self.first, self.second = first, second
-
-
-class DropsItsConnection(Holds):
-    def __getstate__(self):
-        return {**super().__getstate__(), "connection": None}
-
-
-class CopiesItsDict(Holds):
-    def __getstate__(self):
-        return dict(vars(self))
-
-
-class Module:
-    def __init__(self, pipe):
-        self.pipe = pipe
-
-    def transform(self, item):
-        return item
-
-
-class HidesItsPipe(Module):
-    def __getstate__(self):
-        return {}
-
-
-class TestWalk(unittest.TestCase):
-    def test_equals_the_pickling_walk(self):
-        a, b = IterableWrapper(range(4)).shuffle().fork(2)
-        for stage in Holds, DropsItsConnection, CopiesItsDict:
-            for holder in b, {b: 0.5}, Module(b), Module(b).transform, [Module(b)], [HidesItsPipe(b)]:
-                with self.subTest(stage=stage.__name__, holder=holder):
-                    pipe = stage(holder, a)
-                    ((_, inputs),) = traverse_dps(pipe).values()
-                    expected = _list_connected_datapipes(pipe, True, {id(pipe)})
-                    self.assertEqual(list(inputs), list(map(id, expected)))
+    def test_pipes_beside_and_behind_what_cannot_be_pickled(self):
+        a, b, c = (IterableWrapper([n]) for n in range(3))
+        pipe = IterableWrapper([(n for n in "ab"), a, {"web": b}.values(), lambda: c])
+        ((_, inputs),) = traverse_dps(pipe).values()
+        self.assertEqual(list(inputs), [id(a), id(b), id(c)])
 
 
 if __name__ == "__main__":

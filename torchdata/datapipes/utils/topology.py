@@ -11,7 +11,7 @@ from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 from torchdata.datapipes._traits import is_stock, traits_of
 from torchdata.datapipes.utils.traverse import DataPipeGraph, traverse_dps
 
-_SCALARS = frozenset({type(None), bool, int, float, str, bytes, range, types.FunctionType, SHARDING_PRIORITIES})
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes, range, SHARDING_PRIORITIES})
 
 
 def _is_flat(container: Any) -> bool:
@@ -28,7 +28,7 @@ def _plain_chain(pipe: Any) -> list[tuple[Any, list[Any]]] | None:
     while len(found) < 1000 and is_stock(pipe) and IterDataPipe in type(pipe).__mro__:
         inputs, running = [], getattr(type(pipe), "_run_state", ())
         for name, value in vars(pipe).copy().items():
-            if (cls := type(value)) in _SCALARS or name in running:
+            if (cls := type(value)) in _SCALARS or cls is types.FunctionType or name in running:
                 continue
             if IterDataPipe in cls.__mro__:
                 inputs.append(value)

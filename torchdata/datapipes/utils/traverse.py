@@ -1,61 +1,62 @@
 """Finds the graph of a DataPipe without serializing it.
 
 The walk follows the references that pickle would follow, in pickle's order, but writes no bytes and skips whatever
-cannot be pickled. Data is first searched in bulk, and is asked for its pickled state only if a pipe may be behind it.
+cannot be pickled. Data is first searched in bulk, and is read object by object only on the way to a pipe.
 """
-
-from __future__ import annotations
 
 import collections
 import contextlib
 import copy
-import copyreg
 import functools
 import gc
+import io
 import itertools
+import math
+import operator
 import pickle
 import sys
 import threading
 import types
 import weakref
-from collections.abc import Collection, Iterator
-from typing import Any, Dict, Tuple, Union
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
-from torch.utils.data.datapipes.datapipe import IterDataPipe, MapDataPipe
+import cloudpickle
+from torch.utils.data.datapipes.datapipe import IterDataPipe, MapDataPipe, _DataPipeSerializationWrapper
 from torch.utils.data.datapipes.iter.combinatorics import ShufflerIterDataPipe
 from torch.utils.data.datapipes.map.combinatorics import ShufflerIterDataPipe as IndexShuffler
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 __all__ = ["DataPipe", "DataPipeGraph", "traverse_dps"]
 
-DataPipe = Union[IterDataPipe, MapDataPipe]
-DataPipeGraph = Dict[int, Tuple[DataPipe, "DataPipeGraph"]]
+DataPipe = IterDataPipe | MapDataPipe
+DataPipeGraph = dict[int, tuple[DataPipe, "DataPipeGraph"]]
 
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _CONTAINERS: tuple[Any, ...] = (dict, list, tuple, set, frozenset, collections.deque)
-# These pickle by name or not at all, except for a stream, which may read its whole file to do so.
-_LEAVES = (type, types.ModuleType, types.GeneratorType, types.FrameType, StreamWrapper)
+# These pickle by name or not at all, except for files, which may be read whole to do so.
+_LEAVES = (types.ModuleType, types.GeneratorType, types.FrameType, io.TextIOWrapper, StreamWrapper)
+# copyreg's reducers, and cloudpickle's for dict views, cells and the like.
+_REDUCERS = cloudpickle.CloudPickler.dispatch_table
 # torch's shufflers put these in their state. Its other pipes leave their buffers out.
 _BUFFERS = {ShufflerIterDataPipe: ("_buffer",), IndexShuffler: ("indices", "_shuffled_indices")}
-# These methods run pickle or dill, so the attributes that they save are read instead.
-_SAVED_ATTRIBUTES = {
-    "_DataPipeSerializationWrapper.__getstate__": ("_datapipe",),
-    "IterToMapConverterMapDataPipe.__getstate__": ("datapipe", "key_value_fn", "_map"),
-    "ParquetDFLoaderIterDataPipe.__getstate__": ("source_dp",),
-}
-_MIN_CHUNK, _MAX_CHUNK = 64, 1024  # How many values of a list are searched together.
-# A bulk search has limits, because it also reads data that an object leaves out of its pickled state.
-_SEARCH_DEPTH, _SEARCH_SIZE, _SEARCH_SIZE_PER_VALUE = 16, 4096, 512
-_MAX_NESTING = 10_000  # Far deeper than pickle can go.
+# How many values a search reads behind objects that choose their own state, before it asks them for that state.
+_BUDGET, _BUDGET_PER_OBJECT = 4096, 64
+_BATCH = 256  # How many objects are read or asked at a time.
+_SHALLOW = 16  # The way to a pipe that is nested deeper is searched only once, or time would grow as depth squared.
+# The reference count of an object that one container holds, seen through a list that holds it too.
+_ONE_OWNER = next(map(sys.getrefcount, gc.get_referents(_owner := [[0]])))
 _cache_by_type: Any = functools.lru_cache(maxsize=1024)
+_flatten = itertools.chain.from_iterable
 
 
 def traverse_dps(datapipe: DataPipe) -> DataPipeGraph:
     """Return the graph that ends in `datapipe`, as `{id(pipe): (pipe, graph of its inputs)}`.
 
     A pipe's inputs are the pipes in its state, directly or at any depth inside a collection, in the order in which
-    pickling would meet them. Files, locks and generators are skipped, and a shuffle buffer is never read. An edge that
-    would close a cycle is dropped. A pipe that feeds several others is listed under each, with one dict of inputs.
+    pickling would meet them. Closures and dict views there are followed. Files, locks and generators are skipped, and
+    a shuffle buffer is never read. An edge that would close a cycle is dropped. A pipe that feeds several others is
+    listed under each, with one dict of inputs.
 
     >>> from torch.utils.data.datapipes.iter import IterableWrapper
     >>> source = IterableWrapper(range(3))
@@ -87,126 +88,170 @@ class _Scan:
 
     def __init__(self, pipe: DataPipe, pipeless: dict[int, Any]) -> None:
         self.pipe = pipe
-        self.found: list[DataPipe] = []
         self.seen: dict[int, Any] = {id(pipe): pipe}  # Like pickle's memo.
         self.pipeless = pipeless  # Data that leads to no pipe. The scans of one walk share this table.
-        self.hits = 0  # How often a pipe or a seen object was met. Data that adds no hit is pipeless.
+        self.asked: set[type] = set()  # Classes whose instances are searched through their pickled state.
+        self.met_seen = False  # Whether the latest search stopped at an object in `seen`.
 
     def run(self) -> list[DataPipe]:
-        stack = [self.candidates(self.state())]
+        found = []
+        stack = [self.candidates(self.state(), 0)]
         entered: dict[int, Iterator[Any]] = {}
-        endless: set[type] = set()  # Types whose pickled state makes new objects for ever.
         while stack:
-            value = next(stack[-1], None)
-            cls = type(value)
+            value, depth = next(stack[-1], (None, 0))
             if value is None:
                 stack.pop()
-            elif _kind(cls) == "pipe":
-                self.add(value)
-            elif cls in endless or (cls not in _CONTAINERS and len(stack) > _MAX_NESTING):
-                endless.add(cls)
+            elif _kind(type(value)) == "pipe":
+                found.append(value)
+                self.seen[id(value)] = value
             else:
                 # At a cycle back to an object that is not in the memo yet, pickle goes on with its next part.
-                self.hits += id(value) in entered
-                stack.append(entered.setdefault(id(value), self.enter(value)))
-        return self.found
-
-    def add(self, pipe: DataPipe) -> None:
-        self.found.append(pipe)
-        self.seen[id(pipe)] = pipe
-        self.hits += 1
-
-    def intercept(self, pipe: DataPipe) -> Any:
-        """A pipe that a `__getstate__` pickles or copies is an input too. A stub takes its place."""
-        if pipe is self.pipe:
-            raise NotImplementedError  # Tells torch to reduce the pipe as usual.
-        self.add(pipe)
-        return str, ()
+                stack.append(entered.setdefault(id(value), self.enter(value, depth - 1)))
+        return found
 
     def state(self) -> list[Any]:
-        """The values that pickle would save for the pipe, under the filter of the pickling walk."""
+        """The values that pickle would save for the pipe, under the filter of torch's walk."""
         pipe, cls = self.pipe, type(self.pipe)
         for base in _BUFFERS.keys() & cls.__mro__:
             self.pipeless.update((id(buffer), buffer) for buffer in map(vars(pipe).get, _BUFFERS[base]))
-        saved = _SAVED_ATTRIBUTES.get(getattr(cls.__getstate__, "__qualname__", ""))
-        if saved:
-            return [vars(pipe).get(name) for name in saved]
+        if cls.__getstate__ is _DataPipeSerializationWrapper.__getstate__:  # That method runs pickle.
+            return [pipe._datapipe]
         # A `__getstate__` that needs an attribute which the filter drops gets a second try with all of them.
         for getstate_hook in _filter_state, copy.copy:
             with contextlib.suppress(Exception):
-                arguments, contents = self.reduce(pipe, getstate_hook)
+                pickled, (arguments, contents) = self.hooked(_saved_parts, pipe, getstate_hook)
                 state = contents.pop()
-                values = arguments + contents + (_items(state) if type(state) in _CONTAINERS else [state])
+                values = pickled + arguments + contents + (_items(state) if type(state) in _CONTAINERS else [state])
                 return values if getstate_hook is _filter_state else _filter_state(values)
         return _items(_filter_state(vars(pipe)))
 
-    def enter(self, value: Any) -> Iterator[Any]:
-        """The candidates among what pickle would save for `value`: none if it cannot be pickled."""
-        hits = self.hits
+    def hooked(self, function: Callable[[Any], Any], value: Any, getstate_hook: Any) -> tuple[list[Any], Any]:
+        """Call `function(value)` under torch's hooks. Returns the pipes that it pickled or copied, and its result."""
+        pickled = []
+
+        def stub(pipe: DataPipe) -> Any:
+            if pipe is self.pipe:
+                raise NotImplementedError  # Tells torch to reduce the pipe as usual.
+            pickled.append(pipe)
+            return str, ()
+
+        return pickled, _Hook.call(function, value, getstate_hook=getstate_hook, reduce_ex_hook=stub)
+
+    def enter(self, value: Any, depth: int) -> Iterator[tuple[Any, int]]:
+        """The `candidates` among what pickle would save for `value`: none if it cannot be pickled."""
         try:
-            arguments, contents = self.reduce(value, _filter_state)
+            pickled, (arguments, contents) = self.hooked(_saved_parts, value, _filter_state)
         except Exception:
-            arguments, contents = [], []
-        yield from self.candidates(arguments)
+            pickled, arguments, contents = [], [], []
+        yield from self.candidates(pickled + arguments, depth)
         self.seen[id(value)] = value
-        yield from self.candidates(contents)
-        if hits == self.hits:
-            self.pipeless[id(value)] = self.seen.pop(id(value))
+        yield from self.candidates(contents, depth)
 
-    def reduce(self, value: Any, getstate_hook: Any) -> tuple[list[Any], list[Any]]:
-        """What pickle saves before it puts `value` in its memo, and what it saves after."""
-        if type(value) in _CONTAINERS:
-            return (_items(value), []) if type(value) in (tuple, frozenset) else ([], _items(value))
-        reduced = _Hook.call(_reduce_ex, value, getstate_hook=getstate_hook, reduce_ex_hook=self.intercept)
-        if isinstance(reduced, str):  # Saved by name.
-            return [], [None]
-        function, arguments, state, items, pairs, setter = reduced + (None,) * (6 - len(reduced))
-        try:
-            contents = [*(items or ()), *itertools.chain.from_iterable(pairs or ())]
-        except (RuntimeError, KeyError):  # Another thread is changing the container.
-            contents = gc.get_referents(value)
-        return [function, *arguments], [*contents, setter, state]
+    def candidates(self, values: list[Any], depth: int) -> Iterator[tuple[Any, int]]:
+        """Those of `values` that are new pipes or may lead to one, each with the depth of that pipe.
 
-    def candidates(self, values: list[Any]) -> Iterator[Any]:
-        """Those of `values` that are pipes or may lead to one."""
-        for start in range(0, len(values), _MAX_CHUNK):
-            end = start + _MAX_CHUNK
-            if len(values) < _MIN_CHUNK or self.search(values[start:end]):
-                for value in values[start:end]:
-                    kind = _kind(type(value))
-                    if kind == "pipe" or (kind not in ("leaf", "function") and self.search([value])):
-                        yield value
+        `depth` is that of a pipe known to be behind one of them. A long list is narrowed down in 16 parts.
+        """
+        step = len(values) // 16 + 1
+        for start in range(0, len(values), step):
+            part = values[start : start + step]
+            if len(part) > 1:
+                yield from self.candidates(part, depth) if depth > _SHALLOW or self.search(part) else ()
+            elif (kind := _kind(type(part[0]))) == "leaf" or id(part[0]) in self.seen:
+                continue
+            elif kind == "pipe" or depth > _SHALLOW:
+                yield part[0], depth
+            elif reached := self.search(part):
+                yield part[0], reached
 
-    def search(self, level: list[Any]) -> bool:
-        """Whether a new pipe may be behind these objects. Reads them level by level and runs none of their code."""
-        budget, met_seen = _SEARCH_SIZE + _SEARCH_SIZE_PER_VALUE * len(level), False
-        visited: dict[int, Any] = {}
-        for _ in range(_SEARCH_DEPTH):
+    def search(self, values: list[Any]) -> int:
+        """The depth at which a new pipe may be behind `values`, or 0 if there is none."""
+        mark, self.met_seen = len(self.pipeless), False
+        depth = self.read(values, depth=1)
+        if depth:
+            self.take_back(mark)
+        elif self.met_seen:  # They lead only to what this scan has read, but another pipe's scan must read them.
+            self.seen.update(self.take_back(mark))
+        return depth
+
+    def read(self, level: list[Any], depth: int, budget: float = math.inf) -> int:
+        """Read objects level by level, adding them to `pipeless`. Returns 0 if there is no new pipe behind them.
+
+        Otherwise, or if there are over `budget` values to read, returns the depth reached.
+        """
+        while level:
             groups, level = _by_kind(level), []
             for kind, objects in groups.items():
-                if kind in _CONTAINERS and len(objects) >= _MIN_CHUNK and _are_small_and_flat(kind, objects):
-                    continue  # Such rows are cheaper to read again than to remember.
-                fresh = dict(zip(map(id, objects), objects))
-                met_seen = met_seen or not fresh.keys().isdisjoint(self.seen.keys())
-                for known in visited, self.pipeless, self.seen:
-                    for key in fresh.keys() & known.keys():
-                        del fresh[key]
-                visited.update(fresh)
-                objects = list(fresh.values())
+                objects = self.visit(kind, objects)
                 budget -= _size(kind, objects)
                 if budget < 0 or (objects and kind in ("pipe", "proxy")):
-                    return True
-                level += _referents(kind, objects)
-            if not level:
-                self.hits += met_seen
-                (self.seen if met_seen else self.pipeless).update(visited)
-                return False
-        return True
+                    return depth
+                if isinstance(kind, str) or kind in _CONTAINERS or budget < math.inf:
+                    level += _referents(kind, objects)
+                elif reached := self.read_selective(kind, objects, depth):
+                    return reached
+            depth += 1
+        return 0
+
+    def read_selective(self, cls: type, objects: list[Any], depth: int) -> int:
+        """`read` for instances of a class that chooses its own pickled state.
+
+        Asking for that state may be slow, as it is for an image, so what they hold is read first. But they may hold a
+        large index or a pipe, and leave it out of their state. Then only asking can tell.
+        """
+        if cls not in self.asked:
+            mark, budget = len(self.pipeless), _BUDGET + _BUDGET_PER_OBJECT * len(objects)
+            if not self.read(_referents(_plain_kind(cls), objects), depth + 1, budget):
+                return 0
+            self.take_back(mark)
+            self.asked.add(cls)
+        for start in range(0, len(objects), _BATCH):
+            try:
+                pickled, saved = self.hooked(_saved_in_bulk, objects[start : start + _BATCH], _filter_state)
+            except RecursionError:  # The state never ends, so reading it one by one would not end either.
+                raise
+            except Exception:  # One of them cannot be pickled, so they must be read one by one.
+                return depth
+            if reached := self.read(pickled + saved, depth + 1):
+                return reached
+        return 0
+
+    def visit(self, kind: Any, objects: list[Any]) -> list[Any]:
+        """Those of `objects` that are new, once each. They count as pipeless unless `take_back` says otherwise."""
+        private = []
+        if kind in (dict, list, tuple):
+            # A container with one owner is met only through that owner. Remembering it would triple the time.
+            counts = list(map(sys.getrefcount, objects))
+            if max(counts) <= _ONE_OWNER:
+                return objects
+            if _size(kind, objects) <= 16 * len(objects) and not _referents(kind, objects):
+                return []  # Short rows of scalars are also quicker to read again than to remember.
+            private = list(itertools.compress(objects, map(_ONE_OWNER.__ge__, counts)))
+            objects = list(itertools.compress(objects, map(_ONE_OWNER.__lt__, counts)))
+        fresh = dict(zip(map(id, objects), objects, strict=True))
+        seen = fresh.keys() & self.seen.keys()
+        self.met_seen |= bool(seen)
+        for key in seen | (fresh.keys() & self.pipeless.keys()):
+            del fresh[key]
+        self.pipeless.update(fresh)
+        return [*private, *fresh.values()]
+
+    def take_back(self, mark: int) -> dict[int, Any]:
+        """Remove and return what has been added to `pipeless` since it had `mark` entries."""
+        return dict(itertools.islice(iter(self.pipeless.popitem, None), len(self.pipeless) - mark))
 
 
 @_cache_by_type
 def _kind(cls: type) -> Any:
-    """How to search an instance of `cls`: as one of `_CONTAINERS`, or in the way that a string names."""
+    """`_plain_kind(cls)`, or `cls` itself if Python code chooses the pickled state of its instances."""
+    kind = _plain_kind(cls)
+    methods = [getattr(cls, name, None) for name in ("__getstate__", "__reduce__", "__reduce_ex__")]
+    is_selective = cls in _REDUCERS or types.FunctionType in map(type, methods)
+    return cls if is_selective and kind in ("object", *_CONTAINERS) else kind
+
+
+def _plain_kind(cls: type) -> Any:
+    """How to read what an instance of `cls` holds: as one of `_CONTAINERS`, or in the way that a string names."""
     # By the MRO, because the subclass check of a pipe's abstract base asks every pipe class in the process.
     if IterDataPipe in cls.__mro__ or MapDataPipe in cls.__mro__:
         return "pipe"
@@ -214,7 +259,7 @@ def _kind(cls: type) -> Any:
         return "leaf"
     numpy = sys.modules.get("numpy")
     kinds = {
-        "function": types.FunctionType,
+        "definition": (types.FunctionType, type),
         "reference": weakref.ref,
         "proxy": weakref.ProxyTypes,
         "array": (numpy.ndarray, numpy.void) if numpy else (),
@@ -224,20 +269,15 @@ def _kind(cls: type) -> Any:
 
 
 def _by_kind(objects: list[Any]) -> dict[Any, list[Any]]:
-    """The objects that are not leaves, grouped without running Python code for each."""
+    """The objects that are not leaves, grouped without running Python code for each. Pipes come first."""
     classes = list(map(type, objects))
-    is_uniform = classes[:1] * len(classes) == classes  # Quicker than making a set, and usual in a table.
-    kinds = {cls: _kind(cls) for cls in set(classes[:1] if is_uniform else classes)}
+    kinds = {cls: _kind(cls) for cls in set(classes)}
     groups = {}
-    for kind in set(kinds.values()) - {"leaf"}:
+    for kind in sorted(set(kinds.values()) - {"leaf"}, key=lambda kind: kind != "pipe"):
         wanted = {cls for cls in kinds if kinds[cls] == kind}
         chosen = map(wanted.__contains__, classes)
         groups[kind] = objects if len(wanted) == len(kinds) else list(itertools.compress(objects, chosen))
     return groups
-
-
-def _are_small_and_flat(kind: type, rows: list[Any]) -> bool:
-    return _size(kind, rows) <= 64 * len(rows) and _SCALARS.issuperset(map(type, _referents(kind, rows)))
 
 
 def _size(kind: Any, objects: list[Any]) -> int:
@@ -247,16 +287,21 @@ def _size(kind: Any, objects: list[Any]) -> int:
 
 
 def _referents(kind: Any, objects: list[Any]) -> list[Any]:
-    """All that `objects` hold: what the garbage collector sees, and what it does not."""
-    if kind == "function":  # Without its globals, which lead everywhere.
-        return [function.__closure__ for function in objects]
-    referents = gc.get_referents(*objects)
-    if kind == "reference":
-        referents += map(weakref.ref.__call__, objects)
-    elif kind == "array":
-        referents += itertools.chain.from_iterable(array.ravel().tolist() for array in _object_arrays(objects))
-    elif kind is dict and (3, 13) <= sys.version_info < (3, 14):  # The values of a `__dict__` can be hidden there.
-        referents += itertools.chain.from_iterable(map(dict.values, objects))
+    """What `objects` hold, also where the garbage collector does not see it. Scalars may be left out."""
+    if kind == "definition":
+        return list(map(_reduce_definition, objects))
+    referents = []
+    for start in range(0, len(objects), _BATCH):
+        batch = objects[start : start + _BATCH]
+        held = gc.get_referents(*batch)
+        if kind == "reference":
+            held += map(weakref.ref.__call__, batch)
+        elif kind == "array":
+            held += _flatten(array.ravel().tolist() for array in _object_arrays(batch))
+        elif kind is dict and (3, 13) <= sys.version_info < (3, 14):  # The values of a `__dict__` can be hidden there.
+            held += _flatten(map(dict.values, batch))
+        if not _SCALARS.issuperset(map(type, held)):
+            referents += held
     return referents
 
 
@@ -264,13 +309,60 @@ def _object_arrays(arrays: list[Any]) -> list[Any]:
     return [array for array in map(sys.modules["numpy"].asarray, arrays) if array.dtype.hasobject]
 
 
+def _reduce_definition(definition: Any) -> Any:
+    """For a lambda, a local function or a local class, a reduce value with all that it refers to. Otherwise a name."""
+    name = definition.__qualname__
+    # cloudpickle would also save by value what a script defines at its top level, which pickle saves by name.
+    if definition.__module__ == "__main__" and "<" not in name and name.split(".")[0] in vars(sys.modules["__main__"]):
+        return name
+    try:
+        reduced = cloudpickle.CloudPickler(io.BytesIO()).reducer_override(definition)
+    except Exception:  # It cannot be pickled, so it is a leaf.
+        return name
+    return name if reduced is NotImplemented else reduced
+
+
+def _saved_parts(value: Any) -> tuple[list[Any], list[Any]]:
+    """What pickle saves before it puts `value` in its memo, and what it saves after."""
+    cls = type(value)
+    if cls in _CONTAINERS:
+        return (_items(value), []) if cls in (tuple, frozenset) else ([], _items(value))
+    reduced = _reducer(cls)(value)
+    if isinstance(reduced, str):  # Saved by name.
+        return [], [None]
+    function, arguments, state, items, pairs, setter = reduced + (None,) * (6 - len(reduced))
+    try:
+        contents = [*(items or ()), *_flatten(pairs or ())]
+    except (RuntimeError, KeyError):  # Another thread is changing the container.
+        contents = gc.get_referents(value)
+    return [function, *arguments], [*contents, setter, state]
+
+
+def _saved_in_bulk(objects: list[Any]) -> list[Any]:
+    """All the `_saved_parts` of these instances of one class, in no order."""
+    columns = [*itertools.zip_longest(*map(_reducer(type(objects[0])), objects)), (), (), (), (), (), ()]
+    functions, arguments, states, items, pairs, setters = columns[:6]
+    return [*functions, *states, *setters, *_flatten(filter(None, arguments + items + pairs))]
+
+
+def _reducer(cls: type) -> Callable[[Any], Any]:
+    if _kind(cls) == "definition":
+        return _reduce_definition
+    if cls in _REDUCERS:
+        return _REDUCERS[cls]
+    # torch's own method would report the pipe to any pickling walk that another thread is running.
+    if cls.__reduce_ex__ in (IterDataPipe.__reduce_ex__, MapDataPipe.__reduce_ex__):
+        return lambda pipe: object.__reduce_ex__(pipe, pickle.DEFAULT_PROTOCOL)
+    return operator.methodcaller("__reduce_ex__", pickle.DEFAULT_PROTOCOL)
+
+
 def _items(container: Any) -> list[Any]:
     # Copying is one C call, during which no other thread can change the container.
-    return list(itertools.chain.from_iterable(container.copy().items()) if type(container) is dict else container)
+    return list(_flatten(container.copy().items()) if type(container) is dict else container)
 
 
 def _filter_state(state: Any) -> Any:
-    """Keep the pipes and collections at the top of a state, as the pickling walk does."""
+    """Keep the pipes and collections at the top of a state, as torch's walk does."""
     if isinstance(state, dict):
         return {name: value for name, value in dict(state).items() if _is_kept(value)}
     if isinstance(state, (list, tuple)):
@@ -283,16 +375,6 @@ def _is_kept(value: Any) -> bool:
         return _kind(value.__class__) == "pipe" or isinstance(value, Collection)
     except Exception:  # A proxy that has no target.
         return False
-
-
-def _reduce_ex(value: Any) -> Any:
-    cls = type(value)
-    if cls in copyreg.dispatch_table:
-        return copyreg.dispatch_table[cls](value)
-    # torch's own method would report the pipe to any pickling walk that another thread is running.
-    if cls.__reduce_ex__ in (IterDataPipe.__reduce_ex__, MapDataPipe.__reduce_ex__):
-        return object.__reduce_ex__(value, pickle.DEFAULT_PROTOCOL)
-    return value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
 
 
 class _Hook:
