@@ -6,9 +6,15 @@ import sys
 import tarfile
 from typing import Any
 
+from torchdata.datapipes.iter.shards.format import Format
+from torchdata.datapipes.iter.shards.index import split_location
 from torchdata.datapipes.iter.shards.indexing import SCAN_THREADS, write_indexes
+from torchdata.datapipes.iter.shards.jsonl_format import JsonlFormat
 from torchdata.datapipes.iter.shards.locations import find_shards, patterns_in
+from torchdata.datapipes.iter.shards.parquet_format import ParquetFormat
 from torchdata.datapipes.iter.shards.tar_format import TarFormat
+
+_FORMATS: dict[str, Format] = {"tar": TarFormat(), "parquet": ParquetFormat(), "jsonl": JsonlFormat()}
 
 
 def _options(text: str) -> dict[str, Any]:
@@ -26,11 +32,12 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m torchdata.datapipes")
     index = parser.add_subparsers(dest="command", required=True).add_parser(
         "index",
-        help="count the samples of tar shards for TarSamples",
-        description="Write the counts and offsets of tar shards into the folder .torchdata-index beside them. "
+        help="count the samples of tar, Parquet or JSON Lines shards",
+        description="Write the counts, offsets and checksums of shards into the folder .torchdata-index beside them. "
         "It can be interrupted: another run skips the shards whose index is up to date.",
     )
     index.add_argument("shards", nargs="+", metavar="SHARDS", help="a path, folder, glob, URL or brace pattern")
+    index.add_argument("--format", choices=_FORMATS, help="by default, the first of these that the files' names show")
     index.add_argument("--to", metavar="FOLDER", help="write there instead, and then pass counts='FOLDER/counts.json'")
     index.add_argument("--force", action="store_true", help="scan also the shards whose index seems up to date")
     index.add_argument("--jobs", type=int, default=SCAN_THREADS, metavar="N", help="shards at once (%(default)s)")
@@ -44,6 +51,17 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _shards_of(name: str | None, patterns: list[str], options: dict[str, Any]) -> tuple[Format, list[str]]:
+    formats = [_FORMATS[name]] if name else list(_FORMATS.values())
+    suffixes = tuple(suffix for format in formats for suffix in format.suffixes)
+    shards = find_shards(patterns_in(patterns), options, suffixes, "index")
+    names = [split_location(shard)[1].lower() for shard in shards]
+    format = next((format for format in formats if any(name.endswith(format.suffixes) for name in names)), formats[0])
+    # A folder of tar shards may also hold their metadata, as Parquet.
+    others = tuple(set(suffixes) - set(format.suffixes))
+    return format, [shard for shard, name in zip(shards, names, strict=True) if not name.endswith(others)]
+
+
 def main(argv: list[str] | None = None) -> int:
     parser = _parser()
     arguments = parser.parse_args(argv)
@@ -51,9 +69,9 @@ def main(argv: list[str] | None = None) -> int:
         parser.error("--jobs must be at least 1")
     options, folder, tolerant = arguments.storage_options, arguments.to or None, arguments.on_error == "warn"
     try:
-        shards = find_shards(patterns_in(arguments.shards), options)
+        format, shards = _shards_of(arguments.format, arguments.shards, options)
         counts = write_indexes(
-            TarFormat(), shards, folder, options, force=arguments.force, tolerant=tolerant, jobs=arguments.jobs
+            format, shards, folder, options, force=arguments.force, tolerant=tolerant, jobs=arguments.jobs
         )
     except tarfile.ReadError as error:
         print(f"error: {error} To index the other shards anyway, add --on-error warn.", file=sys.stderr)

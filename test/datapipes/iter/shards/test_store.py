@@ -8,45 +8,25 @@ import pickle
 import random
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from support.errors import all_text_of
+from support.opened_shards import Opened
 from support.resources import no_leaks
 from support.served_shards import serve_folder, take_bytes_asked, write_counted
-from support.shards import checked_key, payload, tar_bytes, write_tar
+from support.shards import payload, tar_bytes, write_tar
 from torchdata.datapipes.__main__ import main
 from torchdata.datapipes.iter import IterableWrapper
 from torchdata.datapipes.iter.shards import store as store_module
 from torchdata.datapipes.iter.shards.cache import BlockCache
-from torchdata.datapipes.iter.shards.counting import find_counts
 from torchdata.datapipes.iter.shards.format import Count
-from torchdata.datapipes.iter.shards.store import Store
-from torchdata.datapipes.iter.shards.tar_format import TarFormat
 
 # A sample of `write_counted` takes two headers and four blocks of data.
 SAMPLE_BYTES = 6 * 512
 INDEX = Path(".torchdata-index/0.tar.idx")
 both_modes = pytest.mark.parametrize("tolerant", [False, True], ids=["raise", "warn"])
-
-
-class Opened:
-    """One shard with its count and a store."""
-
-    def __init__(self, location, counts=None, tolerant=False, cache=None):
-        options = {"storage_options": {}, "tolerant": tolerant}
-        (self.count,), summary = find_counts(TarFormat(), [location], [location], counts, **options)
-        self.location, self.store = location, Store(TarFormat(), cache=cache, summary=summary, **options)
-
-    def samples(self, *calls):
-        with closing(self.store.reader(self.location, self.count)) as reader:
-            results = [reader.read(numbers) for numbers in calls or [range(self.count.samples)]]
-        return [sample for result in results for sample in result]
-
-    def read(self, *calls):
-        return [sample and checked_key(sample) for sample in self.samples(*calls)]
 
 
 def served(request, **options):

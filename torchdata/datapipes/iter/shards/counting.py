@@ -153,11 +153,12 @@ class _Search:
                 return count
         # If the shard itself is missing or forbidden, that is the better error.
         with closing(open_source(shard, self._options)):
+            flags = () if ".tar" in self._format.suffixes else ("--format", self._format.suffixes[0][1:])
             use = "\nThen pass counts='index/counts.json'." if is_http(shard) else ""
             raise ValueError(
                 f"{self._format.pipe} needs the number of samples in {public_name(shard)}, and finds no index and no "
                 f"file that has it. Pass `counts`, or write an index once, with:\n"
-                f"    {index_command(self._patterns)}{use}"
+                f"    {index_command(self._patterns, *flags)}{use}"
             )
 
 

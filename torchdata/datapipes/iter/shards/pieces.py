@@ -4,7 +4,7 @@ import warnings
 from bisect import bisect_right
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from itertools import islice, repeat
+from itertools import islice, pairwise, repeat
 from typing import Any, Protocol
 
 from torchdata.datapipes._io.redaction import public_name
@@ -35,8 +35,8 @@ class Parser(Protocol):
         """The sample for a record. The record None, for a sample that damage has taken, gives None."""
 
 
-class _Samples(Sequence[Sample | None]):
-    """Builds each sample when it is asked for. Until then it is only bytes, which the garbage collector ignores."""
+class LazySamples(Sequence[Sample | None]):
+    """Builds each sample when it is asked for. Until then it takes no more memory than its bytes."""
 
     def __init__(self, build: Callable[[Any], Sample | None], records: list[Any]) -> None:
         self._build, self._records = build, records
@@ -46,22 +46,25 @@ class _Samples(Sequence[Sample | None]):
 
     def __getitem__(self, number: Any) -> Any:
         record = self._records[number]
-        return _Samples(self._build, record) if type(number) is slice else self._build(record)
+        return LazySamples(self._build, record) if type(number) is slice else self._build(record)
 
     def __iter__(self) -> Iterator[Sample | None]:
         return map(self._build, self._records)
 
 
-def _requests(index: ShardIndex, pieces: Sequence[int]) -> list[tuple[int, int]]:
-    """Runs of pieces that cover these. The closest are joined, as long as little is fetched in vain."""
-    if pieces[-1] - pieces[0] == len(pieces) - 1:
-        return [(pieces[0], pieces[-1] + 1)]
-    start_of = index.start_of
-    breaks = [at for at in range(1, len(pieces)) if pieces[at] > pieces[at - 1] + 1]
-    gaps = sorted((start_of(pieces[at]) - start_of(pieces[at - 1] + 1), at) for at in breaks)
-    spare = _MOST_WASTE * (start_of(pieces[-1] + 1) - start_of(pieces[0]) - sum(gap for gap, _ in gaps))
+def joined(spans: Sequence[tuple[int, int]], offset_of: Callable[[int], int] = int) -> list[tuple[int, int]]:
+    """Rising spans to request, with the closest made into one for as long as little is fetched in vain."""
+    gaps = sorted((offset_of(spans[at][0]) - offset_of(spans[at - 1][1]), at) for at in range(1, len(spans)))
+    spare = _MOST_WASTE * (offset_of(spans[-1][1]) - offset_of(spans[0][0]) - sum(gap for gap, _ in gaps))
     breaks = sorted(at for gap, at in gaps if (spare := spare - gap) < 0)
-    return [(pieces[low], pieces[high - 1] + 1) for low, high in zip([0, *breaks], [*breaks, len(pieces)], strict=True)]
+    return [(spans[low][0], spans[high - 1][1]) for low, high in pairwise([0, *breaks, len(spans)])]
+
+
+def _runs(numbers: Sequence[int]) -> list[tuple[int, int]]:
+    """The start and stop of each run of neighbours among rising numbers."""
+    has_gaps = numbers[-1] - numbers[0] >= len(numbers)
+    breaks = [at for at in range(1, len(numbers)) if numbers[at] > numbers[at - 1] + 1] if has_gaps else []
+    return [(numbers[low], numbers[high - 1] + 1) for low, high in pairwise([0, *breaks, len(numbers)])]
 
 
 def _samples_before(index: ShardIndex, piece: int) -> int:
@@ -93,10 +96,10 @@ class PieceReader:
             numbers = list(map(int, numbers))
         if self._stream is None and self._shard.count.unit and (index := self._shard.index()) and index.offsets:
             try:
-                return _Samples(self._parser.build, self._by_range(index, numbers))
+                return LazySamples(self._parser.build, self._by_range(index, numbers))
             except RangesIgnored:
                 pass
-        return _Samples(self._parser.build, self._from_stream(numbers))
+        return LazySamples(self._parser.build, self._from_stream(numbers))
 
     def close(self) -> None:
         if self._stream is not None:
@@ -106,7 +109,7 @@ class PieceReader:
         pieces, found = numbers, list[Any]()
         if rows := index.rows:
             pieces = sorted({bisect_right(rows, number) for number in numbers})
-        for first, last in _requests(index, pieces):
+        for first, last in joined(_runs(pieces), index.start_of):
             start, stop = index.start_of(first), index.start_of(last)
             data = self._shard.fetch(start, stop, is_checked=index.checksums is not None).data
             records = self._records(index, first, last, data) or self._salvaged(index, first, last, data)

@@ -1,5 +1,6 @@
 """One process's access to the shards of a source: their bytes and indexes, checked against their counts."""
 
+import os
 import threading
 import warnings
 from collections import OrderedDict
@@ -179,6 +180,11 @@ class Shard:
             if self._fits(index.count):
                 return index
         return None
+
+    def row_keys(self) -> Iterator[str]:
+        """For formats whose samples have no names: the shard's path, and the number of each row."""
+        folder = os.path.normpath(self.location).replace("\\", "/")
+        return (f"{folder}/{row}" for row in range(self.count.samples))
 
     def stored_keys(self) -> list[str]:
         """The keys that a scan finds, from beside the index if they are there."""
