@@ -2,6 +2,7 @@ import json
 import os
 import shlex
 import tarfile
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -111,6 +112,49 @@ def test_counts_are_found_beside_remote_shards(request, files):
     pipe = TarSamples(server.url + "/{0..1}.tar?token=1")
     assert not [path for path in server.requests if ".tar?" in path or not path.endswith("?token=1")]
     assert keys(pipe) == expected
+
+
+def test_the_statistics_of_video2dataset_are_no_count(request):
+    write_counted(".", [3])
+    Path("0_stats.json").write_text('{"count": 3, "successes": 2, "failed_to_subsample": 0}')
+    with pytest.raises(ValueError, match=r"needs the number of samples in .*0\.tar"):
+        TarSamples(serve_folder(request, ".").url + "/0.tar")
+
+
+def test_a_store_may_refuse_to_say_that_a_file_is_missing(request):
+    expected = write_counted(".", [3, 5])
+    Path("_info.json").write_text(json.dumps(TIMM))
+    server = serve_folder(request, ".")
+    for name in (
+        ".torchdata-index/counts.json",
+        ".torchdata-index/0.tar.idx",
+        ".torchdata-index/1.tar.idx",
+        "sizes.json",
+    ):
+        server.add(f"/{name}", Resource(status=403))
+    assert keys(TarSamples(server.url + "/{0..1}.tar")) == expected
+
+
+def test_gathered_counts_spare_a_file_for_each_local_shard_until_it_changes(scanned):
+    write_counted(".", [3, 5])
+    assert main(["index", "."]) == 0
+    for index in Path(".torchdata-index").glob("*.idx"):
+        index.unlink()
+    del scanned[:]
+    assert (len(TarSamples(".")), scanned) == (8, [])
+    # The same size, as tar pads it.
+    write_counted(".", [2])
+    os.utime("0.tar", (4e9, 4e9))
+    assert (len(TarSamples(".")), scanned) == (7, ["0.tar"])
+
+
+def test_the_command_adds_checksums_to_an_index_of_format_1():
+    write_counted(".", [3])
+    Path(".torchdata-index").mkdir()
+    Path(".torchdata-index/0.tar.idx").write_text(json.dumps({"format": 1, "size": 10240, "samples": 3}))
+    assert main(["index", "."]) == 0
+    index = json.loads(Path(".torchdata-index/0.tar.idx").read_text())
+    assert index["checksum"] == zlib.crc32(Path("0.tar").read_bytes())
 
 
 def test_another_programs_file_is_passed_over(request):

@@ -11,12 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from support.errors import all_text_of
 from support.opened_shards import Opened
 from support.resources import no_leaks
 from support.served_shards import serve_folder, take_bytes_asked, write_counted
-from support.shards import payload, tar_bytes, write_tar
+from support.shards import checked_key, payload, tar_bytes, write_tar
 from torchdata.datapipes.__main__ import main
 from torchdata.datapipes.iter import IterableWrapper
 from torchdata.datapipes.iter.shards import store as store_module
@@ -67,22 +68,56 @@ def test_any_numbers_give_their_samples(request, tmp_path, place, kind):
     assert [key[-9:] for key in shard.store.keys(location, shard.count)] == expected
 
 
-@pytest.mark.parametrize("form", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
-def test_samples_are_those_of_the_chain(form):
-    names = ["README", "a.txt", "a.seg.png", "._a.txt", "./d/b.txt", "d/LICENSE", "d/b.cls", "é" * 90 + ".txt", "z.txt"]
+FOLDERS = ["", "", "./", "d/", "a.b/c/", "/", "../", "d//", "./__m__/", "d\\", "é/", "long/" * 20, "\udcff/"]
+OTHERS = ["README", "._a.txt", "d/.hidden", ".txt", "__meta__/a.txt", "folder.d/"]
+
+
+@pytest.mark.parametrize("form", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+@pytest.mark.parametrize("format_1", [False, True])
+def test_samples_are_those_of_the_chain(form, format_1):
+    rng = random.Random(form)
     with tarfile.open("0.tar", "w", format=form) as tar:
-        for size, name in enumerate(names):
-            folder, info = tarfile.TarInfo("folder.d"), tarfile.TarInfo(name)
-            folder.type, info.size, info.mtime = tarfile.DIRTYPE, size * 128 % 1024, 1.5
-            if size % 3 == 0:
-                tar.addfile(folder)
-            tar.addfile(info, io.BytesIO(payload(name, info.size)))
+        for number in range(300):
+            stem = rng.choice(FOLDERS) + str(number).zfill(rng.choice([1, 1, 92]))
+            names = [stem + extension for extension in rng.sample([".txt", ".seg.png", ".é", "."], rng.randint(1, 3))]
+            if number % 3 == 0:
+                names.insert(rng.randint(0, len(names)), rng.choice(OTHERS))
+            for name in names:
+                info = tarfile.TarInfo(name)
+                info.type, info.mtime = tarfile.DIRTYPE if name[-1] == "/" else tarfile.REGTYPE, rng.choice([1, 1.5])
+                info.size = rng.choice([0, 1, 512, 700]) * info.isreg()
+                if len(name.encode(errors="replace")) <= 100 or "long" in name or form != tarfile.USTAR_FORMAT:
+                    tar.addfile(info, io.BytesIO(rng.randbytes(info.size)))
     expected = contents(IterableWrapper(["0.tar"]).open_files("b").load_from_tar().webdataset())
+    assert main(["index", "."]) == 0
+    if format_1:
+        as_format_1()
     shard = Opened("0.tar")
-    assert shard.count.unit == 1 and len(expected) == 4
-    assert (
-        contents(shard.samples()) == contents(pickle.loads(pickle.dumps(shard.samples([0], [1], [2, 3])))) == expected
-    )
+    assert shard.count.unit == 1 and len(expected) > 250
+    assert contents(shard.samples()) == contents(pickle.loads(pickle.dumps(shard.samples()))) == expected
+
+
+def test_members_are_whole_streams():
+    write_counted(".", [3])
+    sample, data = Opened("0.tar").samples()[0], payload("000-00000.jpg")
+    with sample[".jpg"] as member:
+        assert isinstance(member, StreamWrapper) and repr(member) == "StreamWrapper<0.tar/000-00000.jpg,600 bytes>"
+        assert (member.read(), member.tell(), member.read(), member.seek(590)) == (data, 600, b"", 590)
+        assert pickle.loads(pickle.dumps(member)).read() == member.read(99) == data[590:]
+    with pytest.raises(ValueError, match="closed"):
+        member.read()
+
+
+def test_memory_is_used_again_only_when_its_samples_are_gone():
+    expected, shard = write_counted(".", [200]), Opened("0.tar")
+
+    def read(start):
+        return shard.store.reader("0.tar", shard.count).read(range(start, start + 50))
+
+    unbuilt, built = iter(read(0)[10:]), list(read(50))
+    for start in 100, 150, 100:
+        assert list(map(checked_key, read(start))) == expected[start : start + 50]
+    assert list(map(checked_key, [*unbuilt, *built])) == expected[10:100]
 
 
 @pytest.mark.parametrize("remote", [False, True])
@@ -214,6 +249,14 @@ def test_an_index_of_format_1_gives_no_half_samples(tolerant):
     INDEX.write_text(INDEX.read_text().replace("[0, 6, 6", "[0, 6, 9"))
     with pytest.raises(ValueError, match=r"0\.tar.*index --force"):
         Opened("0.tar", tolerant=tolerant).read([4])
+
+
+def test_a_shard_that_is_uploaded_again_unchanged_is_read_on_through_the_cache(request, tmp_path):
+    expected, (_, server) = write_counted(".", [10]), served(request, validator=None, headers={"ETag": '"1"'})
+    shard = Opened(server.url + "/0.tar", cache=BlockCache(str(tmp_path / "cache"), 1 << 24))
+    assert shard.read([0]) == expected[:1]
+    server.routes["/0.tar"].headers = {"ETag": '"2"'}
+    assert shard.read() == expected
 
 
 AT = 12 * SAMPLE_BYTES

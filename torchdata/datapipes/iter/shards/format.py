@@ -1,6 +1,7 @@
 """What a format of shards must do: count a shard, and read samples of it. The sharded sources do all else."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
@@ -47,7 +48,8 @@ class ShardStore(Protocol):
         """The keys of the shard's samples, in stored order."""
 
 
-class Scan(NamedTuple):
+@dataclass(frozen=True)
+class Scan:
     """What a look at a whole shard has found."""
 
     index: "ShardIndex"

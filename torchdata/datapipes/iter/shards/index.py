@@ -149,7 +149,7 @@ class ShardIndex:
         offsets = self.offsets or ()
         return 0 if not piece else offsets[piece] if piece < len(offsets) else self.count.size or 0
 
-    def matches(self, first: int, last: int, data: bytes | memoryview) -> bool:
+    def matches(self, first: int, last: int, data: memoryview) -> bool:
         """Whether `data` is the pieces from `first` to before `last`, as far as the index can tell."""
         if len(data) != self.start_of(last) - self.start_of(first):
             return False

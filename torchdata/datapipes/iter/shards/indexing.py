@@ -147,7 +147,7 @@ def scanned(format: Format, shard: str, options: Options, *, tolerant: bool) -> 
         return format.scan(shard, options, tolerant=tolerant)
     _, version = local_stamp(shard)
     scan = format.scan(shard, {}, tolerant=tolerant)
-    scan = scan._replace(index=replace(scan.index, version=version))
+    scan = replace(scan, index=replace(scan.index, version=version))
     if scan.is_sound:
         # Without a home folder to write to, the next run only has to scan again.
         with suppress(OSError):
@@ -206,7 +206,7 @@ def write_indexes(
         version = local_stamp(shard)[1] if is_local(shard) else None
         scan = format.scan(shard, options, tolerant=tolerant)
         index = replace(scan.index, version=version or scan.index.version)
-        save_index(location, scan._replace(index=index), options_for(location, shard, options))
+        save_index(location, replace(scan, index=index), options_for(location, shard, options))
         return index.count
 
     unique = list(summary_of)

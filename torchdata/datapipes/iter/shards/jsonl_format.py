@@ -6,6 +6,7 @@ import warnings
 from array import array
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from types import SimpleNamespace
@@ -55,8 +56,8 @@ class JsonlFormat:
             stream.finish()
         is_plain = (length, checksum) == (stream.position, stream.checksum) and not stream.is_damaged
         count = Count(samples, stream.position, int(is_plain), length, stream.checksum)
-        pieces = (offsets, checksums, rows, lines) if is_plain else (None, None, None, None)
-        return Scan(ShardIndex(count, *pieces, version=stream.version), is_sound=not stream.is_damaged)
+        index = ShardIndex(count, offsets, checksums, rows, lines) if is_plain else ShardIndex(count)
+        return Scan(replace(index, version=stream.version), is_sound=not stream.is_damaged)
 
     def reader(self, shard: Shard) -> ShardReader:
         return PieceReader(shard, _Parser(shard.location, shard.tolerant))
@@ -124,8 +125,8 @@ class _Parser:
             for _, records, _ in pieces:
                 yield from records
 
-    def records(self, index: ShardIndex, first: int, last: int, data: bytes) -> list[Any] | None:
-        return _records(data.splitlines(), index.lines[first - 1] if index.lines and first else 0)
+    def records(self, index: ShardIndex, first: int, last: int, data: memoryview) -> list[Any] | None:
+        return _records(bytes(data).splitlines(), index.lines[first - 1] if index.lines and first else 0)
 
     def _row(self, number: int, line: bytes) -> Sample:
         try:

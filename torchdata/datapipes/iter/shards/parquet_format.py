@@ -54,7 +54,7 @@ class ParquetFormat:
     def scan(self, location: str, options: Mapping[str, Any], *, tolerant: bool) -> Scan:
         head = read_range(location, options, 0, HEAD_BYTES)
         try:
-            footer = _Footer(location, lambda *span: read_range(location, options, *span, head.version), head.size)
+            footer = _Footer(location, partial(read_range, location, options, version=head.version), head.size)
         except _Damage as error:
             if not tolerant:
                 raise
@@ -192,7 +192,7 @@ class _Reader:
 
     def _fetch_ahead(self, numbers: list[int], at: int) -> None:
         """Fetch the small parts of the row groups that hold `numbers[at:]`, in few requests."""
-        spans, size, starts = [], 0, self._footer.starts
+        spans, size, starts = list[tuple[int, int]](), 0, self._footer.starts
         while at < len(numbers) and size < _PREFETCH_BYTES and len(spans) < _PREFETCH_PARTS:
             self._fetched = bisect_right(starts, numbers[at]) - 1
             at = bisect_left(numbers, starts[self._fetched + 1])

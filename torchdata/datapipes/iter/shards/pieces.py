@@ -28,8 +28,11 @@ class Parser(Protocol):
     def streamed(self, stream: Stream, index: ShardIndex | None) -> Generator[Any, None, None]:
         """The records of the whole shard. Damage ends them with an error, or with `stream.on_skip` and a warning."""
 
-    def records(self, index: ShardIndex, first: int, last: int, data: bytes) -> list[Any] | None:
-        """The records in `data`, which is the pieces from `first` to before `last`, or None if it cannot be."""
+    def records(self, index: ShardIndex, first: int, last: int, data: memoryview) -> list[Any] | None:
+        """The records in `data`, which is the pieces from `first` to before `last`, or None if it cannot be.
+
+        A record that refers to the memory of `data` must hold `data` itself.
+        """
 
     def build(self, record: Any) -> Sample | None:
         """The sample for a record. The record None, for a sample that damage has taken, gives None."""
@@ -111,17 +114,17 @@ class PieceReader:
             pieces = sorted({bisect_right(rows, number) for number in numbers})
         for first, last in joined(_runs(pieces), index.start_of):
             start, stop = index.start_of(first), index.start_of(last)
-            data = self._shard.fetch(start, stop, is_checked=index.checksums is not None).data
+            data = self._shard.view(start, stop) if index.checksums else memoryview(self._shard.fetch(start, stop).data)
             records = self._records(index, first, last, data) or self._salvaged(index, first, last, data)
             low = _samples_before(index, first)
             wanted = numbers[len(found) : bisect_right(numbers, low + len(records) - 1)]
             found += records if len(wanted) == len(records) else [records[number - low] for number in wanted]
         return found
 
-    def _records(self, index: ShardIndex, first: int, last: int, data: bytes) -> list[Any] | None:
+    def _records(self, index: ShardIndex, first: int, last: int, data: memoryview) -> list[Any] | None:
         return self._parser.records(index, first, last, data) if index.matches(first, last, data) else None
 
-    def _salvaged(self, index: ShardIndex, first: int, last: int, data: bytes) -> list[Any]:
+    def _salvaged(self, index: ShardIndex, first: int, last: int, data: memoryview) -> list[Any]:
         """The records of pieces that do not all match the index, with None for the damaged ones, or else an error."""
         shard, start, found = self._shard, index.start_of(first), list[Any]()
         # Unless it is tolerated, the scan raises for damage that the format itself reveals.
@@ -130,7 +133,8 @@ class PieceReader:
             raise shard.changed()
         for piece in range(first, last):
             low, high = index.start_of(piece), index.start_of(piece + 1)
-            if (records := self._records(index, piece, piece + 1, data[low - start : high - start])) is None:
+            own = memoryview(bytes(data[low - start : high - start]))
+            if (records := self._records(index, piece, piece + 1, own)) is None:
                 message = f"{public_name(shard.location)} is damaged: bytes {low} to {high} do not match its index."
                 if not shard.tolerant:
                     command = index_command([shard.location], "--force")

@@ -5,10 +5,12 @@ import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from torchdata.datapipes._io.redaction import public_name
-from torchdata.datapipes._io.stores import Part, read_range
+from torchdata.datapipes._io.stores import FileChanged, Part, read_range
+from torchdata.datapipes.iter.shards.buffers import Buffers
 from torchdata.datapipes.iter.shards.cache import BlockCache
 from torchdata.datapipes.iter.shards.format import Count, Format, Scan, ShardReader
 from torchdata.datapipes.iter.shards.index import (
@@ -50,7 +52,7 @@ class Store:
         tolerant: bool,
     ) -> None:
         self._format = format
-        self._settings = storage_options, cache, summary, tolerant
+        self._settings = storage_options, cache, summary, tolerant, Buffers()
         self._lock = threading.Lock()
         self._shards: OrderedDict[tuple[str, Count], Shard] = OrderedDict()
 
@@ -83,11 +85,12 @@ class Shard:
         cache: BlockCache | None,
         summary: str | None,
         tolerant: bool,
+        buffers: Buffers,
     ) -> None:
         self.location, self.count, self.options, self.cache, self.tolerant = location, count, options, cache, tolerant
         # The memory that its index or footer takes.
         self.nbytes = 0
-        self._format, self._summary = format, summary
+        self._format, self._summary, self._buffers = format, summary, buffers
         self._version: str | None = None
         self._lock = threading.RLock()
         self._known: dict[str, Any] = {}
@@ -105,10 +108,25 @@ class Shard:
         # The cache needs the version too, and would otherwise ask for it each time.
         version = None if is_checked and self.cache is None else self._version
         read = read_range if self.cache is None else self.cache.read_range
-        part = read(self.location, self.options, start, stop, version)
+        try:
+            part = read(self.location, self.options, start, stop, version)
+        except FileChanged:
+            if not is_checked:
+                raise
+            part = read(self.location, self.options, start, stop)
         self._version = part.version
         self.check_size(part.size)
         return part
+
+    def view(self, start: int, stop: int) -> memoryview:
+        """A range that the caller checks. Its memory, `obj`, begins with it, and is valid while the view is held."""
+        if not is_local(self.location) or self.cache is not None or (view := self._buffers.lend(stop - start)) is None:
+            return memoryview(self.fetch(start, stop, is_checked=True).data)
+        with open(self.location, "rb") as file:
+            self.check_size(os.fstat(file.fileno()).st_size)
+            file.seek(start)
+            length = file.readinto(view)
+        return view if length == len(view) else memoryview(bytes(view[:length]))
 
     def check_size(self, size: int | None) -> None:
         if None not in (size, self.count.size) and size != self.count.size and not self.is_damaged():
@@ -135,17 +153,16 @@ class Shard:
 
     def scan(self) -> Scan:
         """A scan by this process. It is for when the shard does not fit its count or index, to find out why."""
-        return self.once("scan", lambda: self._scan()._replace(keys=None))
+        return self.once("scan", lambda: replace(self._scan(), keys=None))
 
     def is_damaged(self) -> bool:
         """Whether the shard has damage that may be skipped."""
         return self.tolerant and not self.scan().is_sound
 
     def _index_locations(self) -> list[str]:
-        if self._summary is not None:
-            return [beside(self._summary, index_name(self.location))]
+        given = [] if self._summary is None else [beside(self._summary, index_name(self.location))]
         remembered = [remembered_at(self._format, self.location)] if is_local(self.location) else []
-        return [index_location(self.location), *remembered]
+        return [*given, index_location(self.location), *remembered]
 
     def _read_file(self, location: str) -> bytes:
         read = read_range if self.cache is None or is_local(location) else self.cache.read_range

@@ -1,11 +1,13 @@
 """WebDataset tar shards, for `TarSamples`. Each sample is one piece of the index."""
 
 import io
+import re
+import struct
 import tarfile
 from array import array
 from collections.abc import Generator, Iterator, Mapping
-from itertools import pairwise
-from tarfile import BLOCKSIZE
+from itertools import repeat
+from tarfile import BLOCKSIZE, ENCODING
 from typing import Any
 
 import numpy as np
@@ -17,12 +19,32 @@ from torchdata.datapipes.iter.shards.pieces import PieceReader
 from torchdata.datapipes.iter.shards.store import Shard
 from torchdata.datapipes.iter.shards.stream import Stream
 from torchdata.datapipes.iter.tar import reader
-from torchdata.datapipes.iter.tar.headers import scan, split_names
-from torchdata.datapipes.iter.tar.member import _TarBytes, _TarMember
+from torchdata.datapipes.iter.tar.headers import scan
+from torchdata.datapipes.iter.tar.member import CopiedMember
 from torchdata.datapipes.iter.tar.samples import samples_of
 from torchdata.datapipes.iter.tar.shard import scan_shard, shard_samples
 
 _IN_OCTAL_FIELD = np.isin(np.arange(256), list(b"01234567 \0"))
+# A header's name, size and type, and the first byte of its name's prefix.
+_fields = struct.Struct("100s24x11s21xB188xB").unpack_from
+_REGULAR, _PAX = b"0x"
+_only_times = re.compile(rb"(?:\d\d [acm]time=[\d.]+\n)+\0").match
+# The start of a name up to its extension, if that needs no normalizing but for a leading "./".
+_plain_stem = re.compile(rb"(?:\./)?(?!__)((?:[^/\\\0.][^/\\\0]*/)*[^/\\\0.]+)").match
+
+
+class _Extensions(dict[bytes, str]):
+    """For what follows a sample's stem in a header's name field, the extension, or "" if it is something else."""
+
+    def __missing__(self, rest: bytes) -> str:
+        if len(self) >= 4096:
+            self.clear()
+        found = re.match(rb"(\.[^/\\\0]*)\0", rest)
+        self[rest] = extension = found[1].decode(ENCODING) if found else ""
+        return extension
+
+
+_extensions = _Extensions()
 
 
 class TarFormat:
@@ -82,6 +104,14 @@ class _MarkingStream(Stream):
         return found if len(found) == len(offsets) else None
 
 
+def _with_long_name(data: bytes, at: int, stop: int) -> tuple[bytes, int, int]:
+    """The name, offset and size of a file that has extended headers. Raises ValueError for any other member."""
+    found: tuple[list[str], list[int], list[int]] = ([], [], [])
+    scan(None, at, stop, 1, found, data)
+    (name,), (start,), (size,) = found
+    return name.encode(ENCODING) + b"\0", start, size
+
+
 class _Parser:
     """A record is a sample, or some bytes with the start and stop of a sample in them."""
 
@@ -96,34 +126,51 @@ class _Parser:
         source, gather = None if stream.is_in_place else stream, index is not None and index.gather
         return shard_samples(self._location, source, gather=gather, on_skip=stream.on_skip)
 
-    def records(self, index: ShardIndex, first: int, last: int, data: bytes) -> list[Any] | None:
+    def records(self, index: ShardIndex, first: int, last: int, data: memoryview) -> list[Any] | None:
         base, offsets = index.start_of(first), index.offsets or ()
-        bounds = [0, *[offset - base for offset in offsets[first + 1 : last]], len(data)]
-        records = [(data, start, stop) for start, stop in pairwise(bounds)]
+        starts = [0, *[offset - base for offset in offsets[first + 1 : last]]]
+        records = list(zip(repeat(data), starts, [*starts[1:], len(data)]))
         if index.checksums is not None:
             return records
-        # An index of format 1 has no checksums. All that can be checked is that each piece is one whole sample.
+        # An index of format 1 has no checksums. All that can be checked is that each piece is one sound sample.
+        whole = bytes(data)
+        end = scan(None, 0, len(whole), len(whole), ([], [], []), whole)
         try:
-            samples = list(map(self.build, records))
+            samples = [self.build((data, a, b)) if b <= end else self._build_slowly(whole[a:b]) for _, a, b in records]
         except (tarfile.ReadError, ValueError):
             return None
         return samples if all(samples) else None
 
     def build(self, record: Any) -> Sample | None:
+        """Most of a sample's cost is here. The bytes have been checked, so it reads only the fields that it needs."""
         if type(record) is not tuple:
             return record
-        data, start, stop = record
-        found: tuple[list[str], list[int], list[int]] = ([], [], [])
-        if scan(None, start, stop, stop, found, data) != stop:
-            return self._build_slowly(data[start:stop])
-        stems, extensions = split_names(found[0])
-        if len(set(stems)) != 1 or len(set(extensions)) < len(stems) or not all(extensions):
-            return self._build_slowly(data[start:stop])
-        sample: Sample = {"__key__": self.key_folder + stems[0].replace("\\", "/")}
-        for extension, offset, size in zip(extensions, found[1], found[2], strict=True):
-            content = data[offset : offset + size]
-            sample[extension] = _TarMember(self._folder, (_TarBytes(content), size, 0), stems[0], extension, content)
-        return sample
+        view, at, stop = record
+        data, stem = view.obj, b""
+        sample: Sample | None = None
+        try:
+            while at < stop:
+                name, digits, kind, has_prefix = _fields(data, at)
+                if kind == _REGULAR and not has_prefix:
+                    start, size = at + 512, int(digits, 8)
+                elif kind == _PAX and _only_times(data, at + 512, at + 1024):
+                    at += 1024
+                    continue
+                else:
+                    name, start, size = _with_long_name(data, at, stop)
+                if sample is None:
+                    if not (found := _plain_stem(name)):
+                        break
+                    stem, key = found[0], self.key_folder + found[1].decode(ENCODING)
+                    sample = {"__key__": key}
+                extension = name.startswith(stem) and _extensions[name[len(stem) :]]
+                if not extension or extension in sample:
+                    break
+                sample[extension] = CopiedMember(key, extension, data[start : start + size])
+                at = start + size + 511 & -512
+        except (ValueError, struct.error):
+            pass
+        return sample if at == stop else self._build_slowly(bytes(view[record[1] : stop]))
 
     def _build_slowly(self, piece: bytes) -> Sample | None:
         """The one sample in `piece`, whatever else lies beside its files. None if it has more or fewer."""

@@ -162,8 +162,8 @@ class _TarMember(StreamWrapper):
     @property
     def file_obj(self) -> io.BufferedReader:  # type: ignore[override]
         if self._file is None:
-            window = _Window(self.name, self._span, 0 if self._unread else self._size)
-            self._file, self._unread = io.BufferedReader(window, min(self._size + 1, _MAX_BUFFER_BYTES)), False
+            window = _Window(self.name, self._span, 0 if self._unread else self._span[1])
+            self._file, self._unread = io.BufferedReader(window, min(window._size + 1, _MAX_BUFFER_BYTES)), False
             if self.closed:
                 self._file.close()
         return self._file
@@ -191,7 +191,7 @@ class _TarMember(StreamWrapper):
         return iter(self.file_obj.readline, b"")
 
     def __repr__(self) -> str:
-        return f"StreamWrapper<{shown_key(self.name)},{'closed' if self.closed else f'{self._size} bytes'}>"
+        return f"StreamWrapper<{shown_key(self.name)},{'closed' if self.closed else f'{self._span[1]} bytes'}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._unread:
@@ -203,6 +203,25 @@ class _TarMember(StreamWrapper):
             self.close()
         else:
             self.file_obj.seek(state["position"])
+
+
+class CopiedMember(_TarMember):
+    """A member that has its own bytes, and is made with as little work as possible. It pickles as any other."""
+
+    __slots__ = ("_data",)
+    _folder = ""
+
+    def __init__(self, key: str, extension: str, data: bytes) -> None:
+        self._stem, self._extension = key, extension
+        self._data = self._unread = data
+
+    @property
+    def _span(self) -> Span:
+        return _TarBytes(self._data), len(self._data), 0
+
+    def close(self) -> None:  # type: ignore[override]
+        self._data = b""
+        super().close()
 
 
 # pandas and others tell binary files from text files this way.
