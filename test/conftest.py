@@ -48,7 +48,7 @@ def cache_home(tmp_path_factory):
 def short_retries(monkeypatch):
     """Remote reads give up at the fifth failure in a row. A limit in seconds would run out when the machine stalls."""
     pause = retries.Retries.pause
-    monkeypatch.setattr(retries.Retries, "pause", lambda self, error: self._failures < 4 and pause(self, error))
+    monkeypatch.setattr(retries.Retries, "pause", lambda self, error: self.failures < 4 and pause(self, error))
     monkeypatch.setattr(retries, "_FIRST_PAUSE_SECONDS", 0.001)
     monkeypatch.setattr(retries, "_FIRST_CONTACT_SECONDS", 60)
     monkeypatch.setattr(retries, "_silent_since", {})

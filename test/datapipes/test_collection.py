@@ -57,7 +57,7 @@ from torchdata.datapipes._io.sources import source_of
 from torchdata.datapipes.iter import IterableWrapper
 
 ((_, stream),) = IterableWrapper([{http_server(request).add("/a", Resource(DATA))!r}]).read_from_http()
-holder = threading.Thread(target=source_of(stream)._scheduler.changed.acquire)
+holder = threading.Thread(target=source_of(stream)._file._cancelled._cond.acquire)
 holder.start()
 holder.join()
 """

@@ -45,12 +45,14 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.server.requests.append(self.path)
         self.server.request_headers.append(self.headers)
         self.server.clients.add(self.client_address)
-        resource = self.server.routes.get(unquote(urlsplit(self.path).path), Resource(status=404))
+        resource = self.server.routes.get(unquote(urlsplit(self.path).path), self.server.other_paths)
         resource = resource(self) if callable(resource) else resource
         if resource is None:
             self.close_connection = True
         else:
             self.send(resource)
+
+    do_HEAD = do_POST = do_PUT = do_GET
 
     def send(self, resource):
         body, status, headers = resource.body, resource.status, dict(resource.headers)
@@ -58,8 +60,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         version = f'"{checksum}"' if resource.validator == "ETag" else self.date_time_string(checksum)
         if resource.validator:
             headers[resource.validator] = version
-        wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
-        if wanted and status == 200 and resource.ranges and self.headers.get("If-Range", version) == version:
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range") or self.headers.get("x-ms-range", ""))
+        if wanted and status == 200 and resource.ranges:
             first, last = int(wanted[1]), min(int(wanted[2] or len(body)), len(body) - 1)
             last = min(last, first + (resource.longest_range or len(body)) - 1)
             if first < len(body):
@@ -70,6 +72,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         for name, value in [*headers.items(), framings.get(resource.framing, ("Connection", "close"))]:
             self.send_header(name, str(value))
         self.end_headers()
+        if self.command == "HEAD":
+            return
         drop = resource.drops.pop(0) if resource.drops else None
         if drop is not None and resource.next_body is not None:
             resource.body = resource.next_body
@@ -90,6 +94,7 @@ class Server(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.routes, self.requests, self.request_headers, self.clients = {}, [], [], set()
+        self.other_paths = Resource(status=404)
         self.stopping = threading.Event()
 
     def add(self, path, resource):

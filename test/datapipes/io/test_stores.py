@@ -1,10 +1,13 @@
 """Opening, listing and writing files by URL alone."""
 
+import multiprocessing
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 from support.http_server import Resource, http_server
 from support.resources import wait_until
@@ -18,7 +21,6 @@ from torchdata.datapipes._io.stores import (
     publish_file,
     read_object,
     read_range,
-    serves_ranges,
 )
 
 BLOCK = 1 << 16
@@ -52,10 +54,25 @@ def test_writing_reading_and_listing(root, tmp_path_factory):
         read_object(root + "gone")
 
 
+def test_a_subfolder_that_cannot_be_listed_is_an_error(tmp_path, monkeypatch):
+    for name in "a/0.tar", "b/0.tar":
+        publish_file(f"memory://{tmp_path}/{name}", b"")
+    ls = MemoryFileSystem.ls
+
+    def refusing(fs, path, *arguments, **options):
+        if path.endswith("/b"):
+            raise PermissionError(path)
+        return ls(fs, path, *arguments, **options)
+
+    monkeypatch.setattr(MemoryFileSystem, "ls", refusing)
+    with pytest.raises(PermissionError):
+        glob_urls(f"memory://{tmp_path}/**/*.tar")
+
+
 def test_a_source_is_one_version(root):
     publish_file(root + "a", DATA)
     with closing(open_source(root + "a")) as source:
-        assert (source.size, serves_ranges(source), source.pread(9, len(DATA) - 3)) == (len(DATA), True, DATA[-3:])
+        assert (source.size, source.serves_ranges, source.pread(9, len(DATA) - 3)) == (len(DATA), True, DATA[-3:])
         publish_file(root + "a", DATA[::-1])
         with closing(open_source(root + "a")) as newer:
             assert None is not source.version != newer.version
@@ -87,14 +104,64 @@ def test_a_range_is_one_request_over_a_kept_connection(request):
         read_range(server.add("/whole", Resource(DATA, ranges=False, drops=[9], stalls=True)), {}, 0, 99)
 
 
+def test_a_range_beyond_the_end_is_empty_unless_the_file_has_changed(root):
+    publish_file(root + "a", b"")
+    assert read_range(root + "a", {}, 0, 9)[:2] == (b"", 0)
+    publish_file(root + "a", DATA)
+    version = read_range(root + "a", {}, 0, 1).version
+    assert read_range(root + "a", {}, len(DATA), len(DATA) + 9, version).data == b""
+    publish_file(root + "a", b"short")
+    with pytest.raises(FileChanged):
+        read_range(root + "a", {}, 50, 99, version)
+
+
+def test_ranges_from_many_threads_and_a_fork(request):
+    server = http_server(request)
+    url = server.add("/a", Resource(DATA))
+    version = read_range(url, {}, 0, 1).version
+
+    def check(at):
+        assert read_range(url, {}, at, at + 999, version).data == DATA[at : at + 999]
+
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(check, range(0, 100_000, 1000)))
+    connections = len(server.clients)
+    child = multiprocessing.get_context("fork").Process(target=check, args=(7,))
+    child.start()
+    child.join()
+    assert connections <= 16 and (child.exitcode, len(server.clients)) == (0, connections + 1)
+
+
+@pytest.mark.parametrize("budget", [0, 24 * BLOCK])
+def test_replicas_with_different_etags(request, monkeypatch, budget):
+    monkeypatch.setenv("TORCHDATA_READ_AHEAD_BYTES", str(budget))
+    server, data = http_server(request), DATA[: 3 * BLOCK]
+    url = server.add("/a", lambda _: Resource(data, validator=None, headers={"ETag": f'"{len(server.requests) % 2}"'}))
+    with closing(open_source(url)) as source:
+        assert source.pread(len(data), 0) == data
+        assert [read_range(url, {}, 5, 9, source.version).data for _ in range(2)] == [data[5:9]] * 2
+
+
+def test_the_last_range_names_its_end(request):
+    """A public Azure container answers an open range with the whole blob."""
+    server = http_server(request)
+    assert read_object(server.add("/a", Resource(DATA))) == DATA
+    assert not any(headers["Range"].endswith("-") for headers in server.request_headers)
+
+
+@pytest.mark.parametrize(("framing", "size"), [("chunked", 4), ("close", None)])
+def test_only_a_proven_end_gives_a_size(request, framing, size):
+    url = http_server(request).add("/a", Resource(b"data", ranges=False, framing=framing))
+    with closing(open_source(url)) as source:
+        assert (source.size, source.pread(9, 0), source.size) == (None, b"data", size)
+
+
 def asked(server):
     spans = (headers["Range"][6:].split("-") for headers in server.request_headers[1:])
     return sorted((int(first), int(last or len(DATA) - 1) + 1) for first, last in spans)
 
 
-@pytest.mark.parametrize("budget", [0, 24 * BLOCK])
-def test_only_what_is_announced_is_fetched(request, monkeypatch, budget):
-    monkeypatch.setenv("TORCHDATA_READ_AHEAD_BYTES", str(budget))
+def test_only_what_is_announced_is_fetched(request):
     server = http_server(request)
     start, stop = 1000, 30 * BLOCK
     with closing(open_source(server.add("/a", Resource(DATA)))) as source:
@@ -102,7 +169,7 @@ def test_only_what_is_announced_is_fetched(request, monkeypatch, budget):
         pieces = [source.pread(min(5000, stop - at), at) for at in range(start, stop, 5000)]
     assert b"".join(pieces) == DATA[start:stop] and server.request_headers[0]["Range"] == "bytes=0-0"
     starts, stops = zip(*asked(server), strict=True)
-    assert (*starts, stop) == (start, *stops) and len(starts) == (30 if budget else 1)
+    assert (*starts, stop) == (start, *stops) and len(starts) == 30
 
 
 def test_a_window_that_moves_with_each_read_makes_few_requests(request):
@@ -118,7 +185,7 @@ def test_a_window_that_moves_with_each_read_makes_few_requests(request):
 def test_reads_and_announcements_in_any_order(request, ranges):
     server, rng = http_server(request), random.Random(0)
     with closing(open_source(server.add("/a", Resource(DATA, ranges=ranges)))) as source:
-        assert serves_ranges(source) == ranges
+        assert source.serves_ranges == ranges
         for _ in range(25):
             source.will_need(rng.randrange(len(DATA)), rng.randrange(9 * BLOCK))
             size, offset = rng.choice([0, 1, 999, 3 * BLOCK]), rng.randrange(len(DATA) + BLOCK)

@@ -1,7 +1,4 @@
-"""Undoes HTTP's Content-Encoding.
-
-urllib3 can too, but only within one connection, and it lets a cut gzip stream pass for a whole one.
-"""
+"""Undoes HTTP's Content-Encoding. urllib3 does so only within one connection, and takes cut data for whole."""
 
 import zlib
 from collections.abc import Iterator
@@ -9,51 +6,32 @@ from typing import Any
 
 from torchdata.datapipes._optional import require
 
-# Compressed bytes per step, by encoding: few enough that one step gives at most about 32 MB.
-_STEP_BYTES = {"gzip": 1 << 15, "x-gzip": 1 << 15, "deflate": 1 << 15, "zstd": 1 << 10}
-_UNSUPPORTED = ("br", "compress", "x-compress")
+# Other values of the header, such as "utf-8" or "aws-chunked", are labels that do not change the bytes.
+ENCODINGS = frozenset({"gzip", "x-gzip", "deflate", "zstd", "br", "compress", "x-compress"})
 
 
-def is_encoded(header: str) -> bool:
-    return any(name in _STEP_BYTES or name in _UNSUPPORTED for name in header.lower().replace(" ", "").split(","))
+def decoded(chunks: Iterator[bytes], encodings: tuple[str, ...], name: str) -> Iterator[bytes]:
+    return decoded(_undone(chunks, encodings[-1], name), encodings[:-1], name) if encodings else chunks
 
 
-def decoded(chunks: Iterator[bytes], header: str, name: str) -> Iterator[bytes]:
-    # Other values, such as "utf-8" or "aws-chunked", are labels that do not change the bytes.
-    for encoding in reversed(header.lower().replace(" ", "").split(",")):
-        if encoding in _UNSUPPORTED:
-            raise OSError(
-                f"{name} came with Content-Encoding {encoding!r}, which cannot be undone. "
-                "Ask the server for gzip, deflate or zstd with an Accept-Encoding header."
-            )
-        if encoding in _STEP_BYTES:
-            chunks = _decompressed(chunks, encoding, name)
-    return chunks
-
-
-def _decompressed(chunks: Iterator[bytes], encoding: str, name: str) -> Iterator[bytes]:
+def _undone(chunks: Iterator[bytes], encoding: str, name: str) -> Iterator[bytes]:
     zstandard = require("zstandard", extra="zstd", needed_by=name) if encoding == "zstd" else None
-    damage = zlib.error if zstandard is None else zstandard.ZstdError
-    step = _STEP_BYTES[encoding]
+    # Few enough compressed bytes that one step gives at most about 32 MB.
+    step = 1 << 10 if zstandard else 1 << 15
+    damage = zstandard.ZstdError if zstandard else zlib.error
     decoder: Any = None
-    for chunk in chunks:
-        for start in range(0, len(chunk), step):
-            data = chunk[start : start + step]
-            while data:
-                if decoder is None:
-                    decoder = zstandard.ZstdDecompressor().decompressobj() if zstandard else _inflater(encoding, data)
-                try:
-                    yield decoder.decompress(data)
-                except damage as error:
-                    raise OSError(f"The {encoding} Content-Encoding of {name} is damaged: {error}") from None
-                # Another member may follow.
-                data, decoder = (decoder.unused_data, None) if decoder.eof else (b"", decoder)
+    for data in (chunk[start : start + step] for chunk in chunks for start in range(0, len(chunk), step)):
+        while data:
+            if decoder is None:
+                # Some servers send deflate without zlib's header, whose first byte names method 8.
+                bits = 31 if encoding != "deflate" else 15 if data[0] & 0x0F == 8 else -15
+                decoder = zstandard.ZstdDecompressor().decompressobj() if zstandard else zlib.decompressobj(bits)
+            try:
+                yield decoder.decompress(data)
+            except damage:
+                problem = "is damaged, or is none of gzip, deflate and zstd"
+                raise OSError(f"The Content-Encoding {encoding!r} of {name} {problem}.") from None
+            # Another member may follow.
+            data, decoder = (decoder.unused_data, None) if decoder.eof else (b"", decoder)
     if decoder is not None:
         raise ConnectionError(f"The download of {name} stopped in the middle of its {encoding} data. Fetch it again.")
-
-
-def _inflater(encoding: str, start: bytes) -> Any:
-    if encoding != "deflate":
-        return zlib.decompressobj(16 + zlib.MAX_WBITS)
-    # Some servers leave out the zlib header, whose first byte names method 8.
-    return zlib.decompressobj(zlib.MAX_WBITS if start[0] & 0x0F == 8 else -zlib.MAX_WBITS)

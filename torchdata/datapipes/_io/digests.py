@@ -20,13 +20,8 @@ class Digests:
         self._hash_type = hash_type
 
     def _expected(self, name: Any) -> str | None:
-        if name in self._hash_dict:
-            return self._hash_dict[name].lower()
-        if isinstance(name, (str, os.PathLike)):
-            for spelling in (os.fspath(name), Path(name)):
-                if spelling in self._hash_dict:
-                    return self._hash_dict[spelling].lower()
-        return None
+        spellings = [name, os.fspath(name), Path(name)] if isinstance(name, (str, os.PathLike)) else [name]
+        return next((self._hash_dict[each].lower() for each in spellings if each in self._hash_dict), None)
 
     def _computed(self, data: Any) -> str:
         state = hashlib.new(self._hash_type, usedforsecurity=False)

@@ -1,176 +1,143 @@
-"""Reads one range of a remote file to its end, over as many requests as that takes."""
+"""Reads a range of one version of a remote file to its end, over as many requests as that takes."""
 
 import errno
-import os
 import threading
 import zlib
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 from torchdata.datapipes._io.retries import Retries, Target, is_temporary
 
-CHUNK_BYTES = 1 << 20
+# The stop of a download that goes on to the end of a file of unknown size.
+NO_END = 1 << 62
+_CHUNK_BYTES = 1 << 20
+_RANGE_BYTES = 16 << 20
+
+
+class FileChanged(ConnectionError):
+    """The file is no longer the version that was being read."""
+
+
+class RangesIgnored(OSError):
+    """The store gives this file only as a whole, which `open_source` can read as a stream."""
 
 
 class Reply(NamedTuple):
-    """A server's answer, which may hold less than was asked for, or more."""
+    """A store's answer, which may hold less than was asked for, or more."""
 
-    # Has `read` and `close`.
     body: Any
-    # The offsets in the file that the body covers. A `stop` of None is the end of the file.
+    # The offsets that the body covers. A `stop` of None means that it is the whole file, and no range.
     start: int
     stop: int | None
-    # The length of the whole file, where the server tells it.
+    # The whole file's length, and a value that changes whenever the file does, where the store tells them.
     size: int | None
-    # Changes whenever the file does; None where the server gives no such thing.
     version: str | None
+    # The Content-Encodings that are still to be undone.
+    encodings: tuple[str, ...] = ()
+
+    def allows_ranges(self) -> bool:
+        """Whether further ranges can be asked for, and be known to belong to the same version of the file."""
+        return None not in (self.stop, self.size, self.version) and not self.encodings
 
 
-@dataclass
 class RemoteFile:
-    """One version of a file. `get(start, stop)` makes one request for that range, from any thread."""
+    """One version of a file. Each store has a subclass, which only says how to make a request."""
 
-    target: Target
-    get: Callable[[int, int | None], Reply]
-    size: int | None
-    version: str | None
-    # Whether the server has answered a request for a range with the whole file.
-    ignored_a_range: bool = False
+    allows_threads = serves_ranges = True
+    size: int | None = None
+    version: str | None = None
+    encodings: tuple[str, ...] = ()
 
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._cancelled = threading.Event()
+        self._bodies: set[Any] = set()
 
-class CannotResume(Exception):
-    """The server will not send the rest. The message is safe to show."""
+    def request(self, start: int, stop: int | None) -> Reply:
+        """Ask once for a range, or with 0 and None for the whole file."""
+        raise NotImplementedError
 
+    def read_range(self, start: int, stop: int) -> bytes:
+        """The bytes from `start` to `stop` or to the end of the file. The first call learns its size and version."""
+        if self.serves_ranges:
+            reply = self.target.call(self.request, start, stop)
+            with closing(reply.body):
+                self.version = self.version or reply.version
+                # A server may rightly answer with the whole file if all of it is wanted, or none.
+                is_whole_due = reply.size is not None and (start >= reply.size or (start == 0 and stop >= reply.size))
+                if not reply.encodings and (reply.stop is not None or is_whole_due):
+                    self._check(reply, 0)
+                    return b"".join(self.chunks(start, stop, reply))
+        raise RangesIgnored(f"The store of {self.target.name} does not serve ranges of it.")
 
-class FileChanged(CannotResume):
-    def __init__(self) -> None:
-        super().__init__("the file has changed on the server")
-
-
-class Download:
-    """The bytes from `start` to `stop`, or to the end of the file. `first` is a reply that is already open.
-
-    One thread at a time may read, and any thread may close. With `compare`, a download from the start of a file that
-    has no version is resumed by fetching it all again, since only its bytes can show that it is still the same.
-    """
-
-    def __init__(
-        self, file: RemoteFile, start: int, stop: int | None, first: Reply | None = None, *, compare: bool = False
-    ) -> None:
-        self.position = start
-        self._file = file
-        self._stop = file.size if stop is None else stop
-        self._reply = first
-        # Where the reply's body has been read to, which is before `position` while it repeats what we have.
-        self._body_at = 0 if first is None else first.start
-        self._compare = compare and file.version is None
-        self._checksum = self._body_checksum = 0
-        self._pid = os.getpid()
-        self._closed = threading.Event()
-        self._reading = threading.Lock()
-        self._retries = Retries(file.target, self._closed)
-
-    def read(self, size: int = CHUNK_BYTES) -> bytes:
-        """The next bytes that arrive, `size` at most. There are none only at the end."""
-        try:
-            with self._reading:
-                return self._read(min(size, CHUNK_BYTES))
-        finally:
-            if self._closed.is_set():
-                self.close()
-
-    def close(self) -> None:
-        """End the download without waiting, also while another thread is reading."""
-        if self._pid != os.getpid():
-            # The connection is the parent process's.
-            return
-        self._closed.set()
-        if self._reading.acquire(blocking=False):
+    def chunks(self, position: int, stop: int, reply: Reply | None = None) -> Iterator[bytes]:
+        """The bytes from `position` to `stop`, resumed after each failure that may pass. `reply` is open already."""
+        retries, checksum = Retries(self.target, self._cancelled), 0
+        # Without a version, only its bytes can show that a file is still the same, so it is fetched again and compared.
+        compares = self.version is None and not self.serves_ranges
+        while position < (stop := min(stop, NO_END if self.size is None else self.size)):
             try:
-                self._hang_up()
-            finally:
-                self._reading.release()
-        elif (reply := self._reply) is not None:
-            # Closing would wait for the reader. Shutting the socket down wakes it, where urllib3 is 2.3 or later.
-            with suppress(Exception):
-                getattr(reply.body, "_raw_stream", reply.body).shutdown()
-
-    def _hang_up(self) -> None:
-        reply, self._reply = self._reply, None
-        if reply is not None:
-            with suppress(Exception):
-                reply.body.close()
-
-    def _read(self, size: int) -> bytes:
-        reason = "it was closed"
-        while self.position != self._stop and not self._closed.is_set():
-            try:
-                if chunk := self._step(size):
-                    self._retries.reset()
-                    return chunk
-            except CannotResume as error:
-                reason = str(error)
-                break
+                # The end is named where it is known, since Azure may answer an open range with the whole blob.
+                reply = reply or self.request(0 if compares else position, stop if stop < NO_END else None)
+                self._bodies.add(reply.body)
+                if self._cancelled.is_set():
+                    raise ConnectionAbortedError
+                self._check(reply, position)
+                at, end, body_checksum = reply.start, min(stop, reply.stop or reply.size or NO_END), 0
+                if at > position or (reply.stop is not None and reply.stop <= position):
+                    raise OSError(errno.EIO, "the server sent another range than was asked for")
+                self.serves_ranges &= reply.stop is not None or not position
+                # `read` brings a range without a copy. `read1` gives what has arrived, so that a drop loses nothing.
+                in_one = reply.stop is not None and not retries.has_failed
+                read = reply.body.read if in_one else getattr(reply.body, "read1", reply.body.read)
+                most = _RANGE_BYTES if in_one else _CHUNK_BYTES
+                while at < end and (chunk := read(min((position if at < position else end) - at, most))):
+                    at, body_checksum = at + len(chunk), zlib.crc32(chunk, body_checksum) if compares else 0
+                    if at > position:
+                        position, checksum = at, body_checksum
+                        retries.failures = 0
+                        yield chunk
+                    elif at == position and body_checksum != checksum:
+                        raise FileChanged
+                if at < position or at < end < NO_END or self._cancelled.is_set():
+                    raise OSError(errno.EIO, "the connection ended early")
+                if reply.stop is None and at < stop:
+                    # A reply that ends only with its connection may have been dropped, so that shows no size.
+                    self.size = at if getattr(reply.body, "chunked", False) else self.size
+                    return
+            except FileChanged:
+                raise FileChanged(self._stopped(position, "the file has changed on the server")) from None
             except Exception as error:
                 # Whatever breaks a body that had begun is the connection's fault.
-                temporary = self._reply is not None or is_temporary(error)
-                self._hang_up()
-                if not self._closed.is_set() and not (temporary and self._retries.pause(error)):
-                    reason = reason if self._closed.is_set() else self._file.target.reason(error)
+                if self._cancelled.is_set() or not ((reply or is_temporary(error)) and retries.pause(error)):
+                    reason = "it was closed" if self._cancelled.is_set() else self.target.reason(error)
                     break
-        self._hang_up()
-        if self.position == self._stop:
-            return b""
-        total = "" if self._file.size is None else f" of {self._file.size}"
-        # Outside the handlers, so that no library's error, which may quote credentials, is chained to it.
-        raise ConnectionError(
-            f"The download of {self._file.target.name} stopped after {self.position}{total} bytes and cannot be "
-            f"resumed: {reason}. Fetch it again."
-        )
+            finally:
+                if reply is not None:
+                    self._bodies.discard(reply.body)
+                    reply.body.close()
+                reply = None
+        else:
+            return
+        # Outside the handler, so that no library's error, which may quote credentials, is chained to it.
+        raise ConnectionError(self._stopped(position, reason))
 
-    def _step(self, size: int) -> bytes:
-        """Make a request or read a body once. Gives the bytes that are new, if there are any."""
-        if self._reply is None:
-            self._request()
-            return b""
-        reply = self._reply
-        repeated = self.position - self._body_at
-        size = min(repeated, CHUNK_BYTES) if repeated else size
-        size = min([size, *(stop - self._body_at for stop in (self._stop, reply.stop) if stop is not None)])
-        # `read1` gives what has arrived, where `read` waits for more and loses it all if the connection drops.
-        chunk: bytes = getattr(reply.body, "read1", reply.body.read)(size)
-        if not chunk:
-            if repeated or self._stop is not None or reply.stop is not None or self._closed.is_set():
-                raise OSError(errno.EIO, "the connection ended early")
-            self._stop = self.position
-            return b""
-        self._body_at += len(chunk)
-        if self._compare:
-            self._body_checksum = zlib.crc32(chunk, self._body_checksum)
-        if repeated:
-            if self._compare and self._body_at == self.position and self._body_checksum != self._checksum:
-                raise FileChanged
-            return b""
-        self.position, self._checksum = self._body_at, self._body_checksum
-        if self.position in (reply.stop, self._stop):
-            self._hang_up()
-        return chunk
+    def _stopped(self, position: int, reason: str) -> str:
+        count = f"{position}" if self.size is None else f"{position} of {self.size}"
+        return f"The download of {self.target.name} stopped after {count} bytes and cannot be resumed: {reason}."
 
-    def _request(self) -> None:
-        file = self._file
-        start = 0 if self._compare else self.position
-        self._reply = reply = file.get(start, self._stop)
-        self._body_at, self._body_checksum = reply.start, 0
-        pairs = ((reply.size, file.size), (reply.version, file.version))
-        if any(None not in pair and pair[0] != pair[1] for pair in pairs):
-            raise FileChanged
-        if self._stop is None and reply.size is not None:
-            if reply.size < self.position:
-                raise FileChanged
-            self._stop = reply.size
-        file.ignored_a_range |= reply.stop is None and start > 0
-        brings_nothing = reply.stop is not None and reply.stop <= self.position != self._stop
-        if reply.start > start or brings_nothing:
-            raise OSError(errno.EIO, "the server sent another range than was asked for")
+    def cancel(self) -> None:
+        """End all downloads without waiting for them."""
+        self._cancelled.set()
+        for body in list(self._bodies):
+            # Closing would wait for the reader. Shutting the socket down wakes it, with urllib3 2.3 or later.
+            with suppress(Exception):
+                getattr(body, "_raw_stream", body).shutdown()
+
+    def _check(self, reply: Reply, known_bytes: int) -> None:
+        """Raise unless `reply` is of this version, which has `known_bytes` or more. Learn the size if it is new."""
+        is_resized = reply.size is not None and (self.size not in (None, reply.size) or reply.size < known_bytes)
+        if is_resized or self.version not in (None, reply.version) or reply.encodings != self.encodings:
+            raise FileChanged(f"{self.target.name} has changed while it was being read.")
+        self.size = reply.size if self.size is None else self.size

@@ -1,17 +1,16 @@
 """Files on the file systems of fsspec: reading by range, listing and saving."""
 
+import inspect
 import io
 import os
 import posixpath
-import time
-import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from torchdata.datapipes._io.download import RemoteFile, Reply
 from torchdata.datapipes._io.per_process import PerProcess
-from torchdata.datapipes._io.remote_sources import RangedSource, RemoteSource, block_bytes
+from torchdata.datapipes._io.redaction import Redaction
 from torchdata.datapipes._io.retries import Target
 from torchdata.datapipes._io.writing import draft_name, gathered, replacing, write_data
 
@@ -22,96 +21,89 @@ _VERSION_FIELDS = (
     *("generation", "ETag", "etag", "blob_id", "sha", "CRC"),
     *("mtime", "LastModified", "last_modified", "modificationTime", "modify", "created"),
 )
-_DEFAULT_REQUEST_BYTES = 8 << 20
-_CHECK_EVERY_SECONDS = 10
 
 
 def locate(url: Any, options: Mapping[str, Any]) -> tuple[Any, str]:
-    """The file system of `url`, and the path on it."""
+    """The file system of `url`, and the path on it. fsspec keeps one for each set of options and each process."""
     import fsspec
 
-    # fsspec keeps one client for each set of options and each process.
-    return fsspec.core.url_to_fs(os.fspath(url), **options)
+    fs, path = fsspec.core.url_to_fs(os.fspath(url), **options)
+    # By default gcsfs asks over gRPC what kind of bucket it has, and gRPC does not survive a fork.
+    if type(fs).__name__ == "ExtendedGcsFileSystem" and "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT" not in os.environ:
+        from gcsfs.core import GCSFileSystem
+
+        fs = GCSFileSystem(**fs.storage_options)
+    return fs, path
 
 
 def protocols_of(fs: Any) -> set[str]:
     return {fs.protocol} if isinstance(fs.protocol, str) else set(fs.protocol)
 
 
+def is_asynchronous(fs: Any) -> bool:
+    """Only such file systems are known to be thread-safe. A wrapper is so only if what it wraps is."""
+    return bool(type(fs).async_impl and type(vars(fs).get("fs") or fs).async_impl)
+
+
 def forget_listing(fs: Any, path: str) -> None:
-    """Drop what the file system remembers about `path`."""
-    fs.invalidate_cache(path)
-    fs.invalidate_cache(fs._parent(path))
+    for remembered in path, fs._parent(path):
+        # Another thread may drop the same listing at the same time.
+        with suppress(KeyError):
+            fs.invalidate_cache(remembered)
 
 
-def fresh_info(fs: Any, path: str) -> dict[str, Any]:
-    forget_listing(fs, path)
-    return dict(fs.info(path))
+class FsspecFile(RemoteFile):
+    """The file at `url` as it is now. Making it costs one request."""
 
-
-def _version(info: Mapping[str, Any]) -> str | None:
-    return next((str(info[field]) for field in _VERSION_FIELDS if info.get(field) is not None), None)
-
-
-class _Ranges:
-    """Requests for the ranges of one file. `file` is that file, if it is open already."""
-
-    def __init__(self, url: Any, options: Mapping[str, Any], size: int, file: Any) -> None:
+    def __init__(self, url: Any, options: Mapping[str, Any]) -> None:
+        super().__init__(Target(url, Redaction(url, options)))
         self._located = PerProcess(lambda: locate(url, options))
-        self._size = size
-        self._files = {} if file is None else {os.getpid(): file}
-        weakref.finalize(self, _close_file, self._files).atexit = False
-        self._next_check = time.monotonic() + _CHECK_EVERY_SECONDS
-        fs, _ = self._located()
-        # Only asynchronous file systems are known to be thread-safe. A wrapper is so only if what it wraps is.
-        self.threads = bool(type(fs).async_impl and type(vars(fs).get("fs") or fs).async_impl)
+        # It stays open between requests, since a member of an archive seeks by unpacking from its start.
+        self._opened = PerProcess(lambda: self._located()[0].open(self._located()[1], "rb", cache_type="none"))
+        fs, _ = self.target.call(self._located)
+        self._pins = "gcs" in protocols_of(fs) and "generation" in inspect.signature(fs.url).parameters
+        self.info, self.version = self.target.call(self._look_up)
+        if self.info.get("type") == "directory":
+            raise IsADirectoryError(f"Cannot read {self.target.name}, which is a folder. Name a file in it.")
+        # The clients of Google and Azure undo a Content-Encoding, which they can do only for a whole file.
+        encoding = getattr(self.info.get("content_settings"), "content_encoding", self.info.get("contentEncoding"))
+        self.serves_ranges = encoding in ("", None, "identity") and self.info.get("size") is not None
+        self.size, self.allows_threads = self.info["size"] if self.serves_ranges else None, is_asynchronous(fs)
 
-    def get(self, start: int, stop: int | None) -> Reply:
+    def _look_up(self) -> tuple[dict[str, Any], str | None]:
         fs, path = self._located()
-        stop = min(self._size if stop is None else stop, start + (block_bytes() or _DEFAULT_REQUEST_BYTES))
-        if not self.threads:
-            data = self._read(fs, path, start, stop)
-            check = self._check_is_due() or len(data) < stop - start or stop == self._size
-        elif stop - start == self._size:
-            # All in one request cannot mix two versions. The extra byte shows whether the file has grown.
-            data = fs.cat_file(path, start=0, end=stop + 1)
-            check = len(data) != self._size
+        if self._pins:
+            # gcsfs' `info` also lists the bucket, which is billed higher.
+            bucket, key, generation = fs.split_path(path)
+            found = fs.call("GET", "b/{}/o/{}", bucket, key, json_out=True, generation=generation)
+            info = {**found, "name": path, "size": int(found["size"]), "type": "file"}
         else:
-            data, check = fs.cat_file(path, start=start, end=stop), True
-        # fsspec has no conditional read. If the version is the old one after the read, it was so during it.
-        info = fresh_info(fs, path) if check else {}
-        self._next_check = time.monotonic() + _CHECK_EVERY_SECONDS if check else self._next_check
-        return Reply(io.BytesIO(data), start, start + len(data), info.get("size"), _version(info))
+            forget_listing(fs, path)
+            info = dict(fs.info(path))
+        return info, next((str(info[field]) for field in _VERSION_FIELDS if info.get(field) is not None), None)
 
-    def _check_is_due(self) -> bool:
-        """Synchronous remote file systems, such as Hugging Face's, limit how often a file may be looked up."""
-        from fsspec.spec import AbstractBufferedFile
-
-        return not isinstance(self._files[os.getpid()], AbstractBufferedFile) or time.monotonic() >= self._next_check
-
-    def _read(self, fs: Any, path: str, start: int, stop: int) -> bytes:
-        # The file stays open between requests, since a member of an archive seeks by unpacking from its start.
-        if os.getpid() not in self._files:
-            self._files[os.getpid()] = fs.open(path, "rb", cache_type="none")
+    def request(self, start: int, stop: int | None) -> Reply:
+        fs, path = self._located()
+        pinned = {"generation": self.version} if self._pins else {}
         try:
-            file = self._files[os.getpid()]
-            file.seek(start)
-            return bytes(file.read(stop - start))
-        except BaseException:
-            _close_file(self._files)
-            raise
-
-
-def _close_file(files_by_process: dict[int, Any]) -> None:
-    with suppress(Exception):
-        files_by_process.pop(os.getpid()).close()
-
-
-def ranged_source(url: Any, options: Mapping[str, Any], info: Mapping[str, Any], file: Any = None) -> RemoteSource:
-    """The source of the file that `info` describes."""
-    ranges = _Ranges(url, options, info["size"], file)
-    remote = RemoteFile(Target(url, options, has_answered=True), ranges.get, info["size"], _version(info))
-    return RangedSource(remote, threads=ranges.threads)
+            if stop is None or not self.serves_ranges:
+                data = fs.cat_file(path, **pinned)
+                return Reply(io.BytesIO(data), 0, None, len(data), self._look_up()[1])
+            if start >= (stop := min(stop, self.info["size"])):
+                data = b""
+            elif self.allows_threads:
+                data = fs.cat_file(path, start=start, end=stop, **pinned)
+            else:
+                self._opened().seek(start)
+                data = self._opened().read(stop - start)
+        except FileNotFoundError:
+            if not pinned:
+                raise
+            # The generation is gone, so the file now has another version or none.
+            return Reply(io.BytesIO(), start, start, None, None)
+        # fsspec has no conditional read. If the version is the old one after the read, it was so during it.
+        info, version = (self.info, self.version) if pinned else self._look_up()
+        return Reply(io.BytesIO(data), start, start + len(data), info.get("size"), version)
 
 
 def names_in(fs: Any, path: str) -> list[str] | None:
@@ -134,10 +126,10 @@ def url_of(name: str, root: str, path: str) -> str:
     index = next((index for index, link in enumerate(links) if "://" in link), len(links) - 1)
     scheme, separator, rest = links[index].partition("://")
     if separator and "://" not in name:
-        rest, folder = rest.rstrip("/"), path.strip("/")
-        # Some file systems leave the host and the user out of their paths.
-        host = rest.removesuffix(folder).rstrip("/") if rest.endswith(folder) else ""
-        name = f"{scheme}://{host}/{name.lstrip('/')}" if host else f"{scheme}://{name}"
+        # Some file systems leave the host, the user or the account out of their paths.
+        tail = name.lstrip("/").removeprefix(path.strip("/")).lstrip("/")
+        is_complete = rest.strip("/") == path.strip("/") or scheme in ("file", "local")
+        name = f"{scheme}://{name}" if is_complete else f"{scheme}://{rest.rstrip('/')}/{tail}"
     links[index] = name
     return "::".join(links)
 
@@ -177,7 +169,7 @@ def save(url: Any, data: Any, mode: str, options: Mapping[str, Any], open_option
                         raise
 
             # Appending twice would not be the same as once.
-            Target(url, options, open_options).call(upload) if "w" in mode else upload()
+            Target(url, Redaction(url, options, open_options)).call(upload) if "w" in mode else upload()
 
 
 def _abandon_upload(file: Any) -> None:

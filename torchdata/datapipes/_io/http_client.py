@@ -1,144 +1,100 @@
-"""Files over HTTP: GET requests whose bodies are whole and whose errors hold no credentials."""
+"""Files over HTTP, through requests, with errors that hold no credentials."""
 
-import io
-import os
 import re
-import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
-from http import HTTPStatus
 from typing import Any
 
-from torchdata.datapipes._io.content_encoding import decoded, is_encoded
-from torchdata.datapipes._io.download import FileChanged, RemoteFile, Reply
+from torchdata.datapipes._io.content_encoding import ENCODINGS
+from torchdata.datapipes._io.download import RemoteFile, Reply
 from torchdata.datapipes._io.per_process import PerProcess
 from torchdata.datapipes._io.redaction import Redaction, error_like, public_name
-from torchdata.datapipes._io.remote_sources import RemoteSource, SequentialSource, block_bytes, opened_source
 from torchdata.datapipes._io.retries import PHRASES, Target, failure_reason, status_of
 
 DEFAULT_TIMEOUT_SECONDS = 60
-_CONNECT_TIMEOUT_SECONDS = 10
-_KEPT_CONNECTIONS = 64
-# What servers answer to a range of an empty file, or to a Range header that they do not take.
+CONNECT_TIMEOUT_SECONDS = 10
+KEPT_CONNECTIONS = 64
+# What servers answer to a range beyond the end, or to a Range header that they do not take.
 _RANGE_REFUSALS = (400, 405, 406, 416, 501)
+# Servers behind one name may each give their copy of a file another ETag. A new connection may reach the right one.
+_TRIES_FOR_A_REPLICA = 32
 
 
-class _Connections:
-    """A session, closed when the last pass or stream that uses it is gone."""
+def new_session() -> Any:
+    import requests
 
-    def __init__(self) -> None:
-        import requests
-
-        self.session = session = requests.Session()
-        # A server that compresses on the fly tells no length and cannot resume.
-        session.headers["Accept-Encoding"] = "identity"
-        for scheme in ("http://", "https://"):
-            session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=_KEPT_CONNECTIONS))
-        weakref.finalize(self, _close_session, session, os.getpid()).atexit = False
+    session = requests.Session()
+    # A server that compresses on the fly tells no length and cannot resume.
+    session.headers["Accept-Encoding"] = "identity"
+    for scheme in ("http://", "https://"):
+        session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=KEPT_CONNECTIONS))
+    return session
 
 
-def _close_session(session: Any, pid: int) -> None:
-    if pid == os.getpid():
-        session.close()
+class HttpFile(RemoteFile):
+    """The file at `url`. `options` are those of `requests.get`, and files with one `session` share connections."""
 
+    def __init__(self, url: str, options: Mapping[str, Any], session: PerProcess[Any] | None = None) -> None:
+        super().__init__(Target(url, _RequestErrors(url, options)))
+        timeout = options.get("timeout") or (CONNECT_TIMEOUT_SECONDS, DEFAULT_TIMEOUT_SECONDS)
+        self._url, self._options = url, {**options, "timeout": timeout, "stream": True}
+        self._session = session or PerProcess(new_session)
+        self._headers = dict(options.get("headers") or {})
+        self._redirected: Any = None
 
-class HttpClient:
-    """Opens URLs over shared connections. `options` are those of `requests.get`."""
+    def request(self, start: int, stop: int | None) -> Reply:
+        for _ in range(_TRIES_FOR_A_REPLICA - 1):
+            reply = self._request(start, stop)
+            if self.version in (None, reply.version) or self.size not in (None, reply.size):
+                return reply
+            reply.body.close()
+        return self._request(start, stop)
 
-    def __init__(self, timeout: Any, options: Mapping[str, Any]) -> None:
-        if timeout is None:
-            timeout = (min(_CONNECT_TIMEOUT_SECONDS, DEFAULT_TIMEOUT_SECONDS), DEFAULT_TIMEOUT_SECONDS)
-        self._options = {**options, "timeout": timeout, "stream": True}
-        self._connections = PerProcess(_Connections)
-
-    def get(self, url: str, headers: Mapping[str, str] | None = None) -> Any:
-        """A successful response whose body is unread."""
-        with _RequestErrors(url, self._options):
-            return Target(url, self._options).call(partial(self._get_once, url, headers or {}))
-
-    def open(self, url: str, *, probe: bool = False) -> RemoteSource:
-        """The file at `url`. The first request asks for its first block, or with `probe` for one byte."""
-        given = {name.lower() for name in self._options.get("headers") or ()}
-        first_bytes = None if given & {"range", "accept-encoding"} else 1 if probe else block_bytes()
-        if first_bytes is not None:
+    def _request(self, start: int, stop: int | None) -> Reply:
+        # A range that the user asks for is the whole file here.
+        if (start or stop) and "range" not in map(str.lower, self._headers):
             try:
-                response = self.get(url, {"Range": f"bytes=0-{first_bytes - 1}"})
+                body = self.body({"Range": range_header(start, stop)})
             except OSError as error:
                 if status_of(error) not in _RANGE_REFUSALS:
                     raise
             else:
-                if response.status_code != HTTPStatus.PARTIAL_CONTENT:
-                    return self.body(url, response)
-                first = _reply(response.raw)
-                # A stream's ranges must be provably of one version. Otherwise one connection is safer.
-                if first is not None and first.start == 0 and first.size is not None:
-                    provable = probe or first.version is not None or first.stop == first.size
-                    if provable and not is_encoded(_encoding(response.raw)):
-                        file = _remote_file(self._target(url), response.raw, first, _Again(self, url, response))
-                        return opened_source(file, first)
-                response.close()
-        return self.body(url, self.get(url))
+                if body.status != 206:
+                    return reply_of(body)
+                if span := content_range(body.headers.get("Content-Range", "")):
+                    return reply_of(body)._replace(start=span[0], stop=span[1], size=span[2])
+                body.close()
+        return reply_of(self.body({}))
 
-    def body(self, url: str, response: Any) -> RemoteSource:
-        """The decoded body of a response of `get`, over one connection at a time."""
-        return resumable_body(self._target(url), response.raw, _Again(self, url, response))
+    def body(self, headers: dict[str, str]) -> Any:
+        """urllib3's response to one GET request with these further headers."""
+        return self.get(headers).raw
 
-    def _target(self, url: str) -> Target:
-        return Target(url, self._options, has_answered=True)
-
-    def _get_once(self, url: str, headers: Mapping[str, str]) -> Any:
-        options = {**self._options, "headers": {**(self._options.get("headers") or {}), **headers}}
-        return _checked(url, self._connections().session.get(url, **options))
-
-    def _send_again(self, request: Any, headers: Mapping[str, str]) -> Any:
-        request = request.copy()
-        for name in ("Range", "If-Range"):
-            request.headers.pop(name, None)
-        request.headers.update(headers)
-        session, options = self._connections().session, self._options
-        proxies = dict(options.get("proxies") or {})
-        settings = session.merge_environment_settings(
-            request.url, proxies, True, options.get("verify"), options.get("cert")
-        )
-        return _checked(request.url, session.send(request, timeout=options["timeout"], **settings))
-
-
-class _Again:
-    """Repeats a request with other headers, straight at the place that it was redirected to while that works.
-
-    That saves a round trip and the first server's rate limit, and keeps all ranges on one mirror.
-    """
-
-    def __init__(self, client: HttpClient, url: str, response: Any) -> None:
-        self._client, self._url = client, url
-        self._redirected = response.request if response.history else None
-
-    def __call__(self, headers: dict[str, str]) -> Any:
-        if (request := self._redirected) is not None:
-            # A signed address expires.
+    def get(self, headers: dict[str, str]) -> Any:
+        # Going straight to a redirect's target saves a round trip and the first server's rate limit.
+        if (request := self._redirected) is not None and headers:
+            # The request has only those credentials that are meant for its host. Its signed address may expire.
+            options = {key: value for key, value in self._options.items() if key not in ("auth", "cookies", "params")}
             with suppress(OSError):
-                return self._client._send_again(request, headers).raw
+                return self._checked(request.url, {**options, "headers": {**request.headers, **headers}})
         self._redirected = None
-        response = self._client._get_once(self._url, headers)
+        response = self._checked(self._url, {**self._options, "headers": {**self._headers, **headers}})
         self._redirected = response.request if response.history else None
-        return response.raw
-
-
-def _checked(url: str, response: Any) -> Any:
-    import requests
-
-    status = response.status_code
-    if status < 300:
         return response
-    response.close()
-    # Callers look at `error.response.status_code`. The real response holds the request and its headers.
-    bare = requests.Response()
-    bare.status_code, bare.reason, bare.url = status, PHRASES.get(status, ""), public_name(url)
-    if "Retry-After" in response.headers:
-        bare.headers["Retry-After"] = response.headers["Retry-After"]
-    side = "Server Error" if status >= 500 else "Client Error" if status >= 400 else "Redirect"
-    raise requests.HTTPError(f"{status} {side}: {bare.reason} for url: {bare.url}", response=bare)
+
+    def _checked(self, url: str, options: dict[str, Any]) -> Any:
+        import requests
+
+        response = self._session().get(url, **options)
+        if (status := response.status_code) < 300:
+            return response
+        response.close()
+        # Callers look at `error.response.status_code`. The real response holds the request and its headers.
+        bare = requests.Response()
+        bare.status_code, bare.reason, bare.url = status, PHRASES.get(status, ""), self.target.name
+        bare.headers.update(pair for pair in response.headers.lower_items() if pair[0] in ("retry-after", "ratelimit"))
+        side = "Server Error" if status >= 500 else "Client Error" if status >= 400 else "Redirect"
+        raise requests.HTTPError(f"{status} {side}: {bare.reason} for url: {bare.url}", response=bare)
 
 
 class _RequestErrors(Redaction):
@@ -157,76 +113,29 @@ class _RequestErrors(Redaction):
         elif isinstance(error, requests.RequestException) and isinstance(error, ValueError):
             reason += ". Check that the URL starts with http:// or https://, and that the headers are valid"
         elif not hasattr(error, "request") and not type(error).__module__.startswith("urllib3"):
-            # Not from the network: a wrong argument, say.
+            # It is not from the network, but from a wrong argument, say.
             reason = self.scrub(str(error)).rstrip(".")
         return error_like(error, f"Cannot fetch {self._name}: {reason}.")
 
 
-def resumable_body(target: Target, response: Any, get: Callable[[dict[str, str]], Any]) -> RemoteSource:
-    """The decoded body of a urllib3 response. `get(headers)` repeats its request once, with more headers."""
-    first = _reply(response) or Reply(response, 0, None, None, None)
-    if first.stop is None:
-        file = _remote_file(target, response, first, get)
-    else:
-        # The user has asked for a range, which then is the file.
-        base, length = first.start, first.stop - first.start
-        whole = _remote_file(target, response, first, get)
-
-        def get_part(start: int, stop: int | None) -> Reply:
-            reply = whole.get(base + start, base + length)
-            end = None if reply.stop is None else reply.stop - base
-            return reply._replace(start=reply.start - base, stop=end, size=None)
-
-        file = RemoteFile(target, get_part, length, first.version)
-        first = Reply(response, 0, length, length, first.version)
-    encoding = _encoding(response)
-    decode = partial(decoded, header=encoding, name=target.name) if is_encoded(encoding) else None
-    return SequentialSource(file, first, decode)
-
-
-def _remote_file(target: Target, response: Any, first: Reply, get: Callable[[dict[str, str]], Any]) -> RemoteFile:
-    size, version, encoding = first.size, first.version, _encoding(response)
-
-    def get_range(start: int, stop: int | None) -> Reply:
-        headers = {"Range": f"bytes={start}-{'' if stop in (None, size) else stop - 1}"}  # type: ignore[operator]
-        try:
-            # With a date in If-Range, servers may send the whole file although it has not changed.
-            response = get({**headers, "If-Range": version} if version and version.startswith('"') else headers)
-        except OSError as error:
-            if status_of(error) != HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-                raise
-            # The file ends here, which the download holds against the size that it knows.
-            return Reply(io.BytesIO(), start, start, start, None)
-        reply = _reply(response)
-        if reply is None or _encoding(response) != encoding:
-            response.close()
-            raise FileChanged if reply else ConnectionError(0, "the server's Content-Range is not valid")
-        return reply
-
-    return RemoteFile(target, get_range, size, version)
-
-
-def _reply(response: Any) -> Reply | None:
-    """What a urllib3 response holds, or None if it does not say which range that is."""
-    etag = response.headers.get("ETag")
+def reply_of(body: Any) -> Reply:
+    """urllib3's response, taken as the whole file."""
+    etag = body.headers.get("ETag")
     # A weak tag does not promise the same bytes.
-    version = response.headers.get("Last-Modified") if etag is None else None if etag.startswith("W/") else etag
-    if response.status != HTTPStatus.PARTIAL_CONTENT:
-        return Reply(response, 0, None, response.length_remaining, version)
-    span = content_range(response.headers.get("Content-Range", ""))
-    return None if span is None else Reply(response, *span, version)
+    version = body.headers.get("Last-Modified") if etag is None else None if etag.startswith("W/") else etag
+    encodings = body.headers.get("Content-Encoding", "").lower().replace(" ", "").split(",")
+    return Reply(body, 0, None, body.length_remaining, version, tuple(filter(ENCODINGS.__contains__, encodings)))
+
+
+def range_header(start: int, stop: int | None) -> str:
+    return f"bytes={start}-{'' if stop is None else stop - 1}"
 
 
 def content_range(header: str) -> tuple[int, int, int | None] | None:
     """The start, the stop and the file's size in a Content-Range header."""
-    match = re.fullmatch(r"(?i)bytes[ =](\d+)-(\d+)/(\d+|\*)", header.strip())
-    if match is None:
+    if (match := re.fullmatch(r"(?i)bytes[ =](\d+)-(\d+)/(\d+|\*)", header.strip())) is None:
         return None
     start, stop, size = int(match[1]), int(match[2]) + 1, None if match[3] == "*" else int(match[3])
     # Some servers repeat the range that was asked for, even beyond the end.
     stop = stop if size is None else min(stop, size)
     return (start, stop, size) if start < stop else None
-
-
-def _encoding(response: Any) -> str:
-    return str(response.headers.get("Content-Encoding", ""))

@@ -26,13 +26,16 @@ _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 8.0
 _LOG_EVERY_SECONDS = 10.0
 _MOST_HOSTS = 4096
+# The Hugging Face Hub renews its limits this often. Waiting for that does not count as an outage.
+_RATE_LIMIT_SECONDS = 300
 
 PHRASES = {status.value: status.phrase for status in HTTPStatus}
 _NETWORK_ERRNOS = (errno.ENETDOWN, errno.ENETUNREACH, errno.ENETRESET, errno.EHOSTDOWN, errno.EHOSTUNREACH)
-# By name, so that no client library has to be imported: those of http.client, ssl, asyncio, aiohttp and botocore.
+# By name, so that no client has to be imported: those of http.client, ssl, asyncio, aiohttp, botocore and Azure.
 _NETWORK_ERRORS = frozenset(
     {"ConnectionError", "TimeoutError", "gaierror", "IncompleteRead", "BadStatusLine", "SSLEOFError"}
     | {"ClientConnectionError", "ClientPayloadError", "ConnectTimeoutError", "ReadTimeoutError", "IncompleteReadError"}
+    | {"HTTPClientError", "ServiceRequestError", "ServiceResponseError"}
 )
 
 _logger = logging.getLogger("torchdata.datapipes")
@@ -81,18 +84,11 @@ def is_temporary(error: BaseException) -> bool:
     return bool(names & _NETWORK_ERRORS) or any(getattr(link, "errno", None) in _NETWORK_ERRNOS for link in chain)
 
 
-def _retry_after(error: BaseException) -> float:
-    """The seconds that the server asked us to wait, which it gives as a number or as a date."""
-    # Loaded late, because it would slow down importing the package.
-    from email.utils import mktime_tz, parsedate_tz
-
-    text = str(_reply_in(error)[1].get("retry-after", "")).strip()
-    if re.fullmatch(r"\d+(\.\d+)?", text):
-        return float(text)
-    with suppress(ValueError, OverflowError):
-        if (date := parsedate_tz(text)) is not None:
-            return mktime_tz(date) - time.time()
-    return 0.0
+def file_error(error: BaseException) -> type[OSError] | None:
+    """Python's own error for a reply that means a missing or a forbidden file."""
+    # gcsfs tells a refusal only by this word.
+    status = 403 if str(error).startswith("Forbidden") else status_of(error)
+    return PermissionError if status in (401, 403) else FileNotFoundError if status in (404, 410) else None
 
 
 def failure_reason(error: BaseException) -> str:
@@ -109,88 +105,75 @@ def failure_reason(error: BaseException) -> str:
 
 
 class Target:
-    """The file or folder that requests are about. `options` are its client's, whose secrets stay out of the log."""
+    """The file or folder that requests are about. Their errors go through `redaction`."""
 
-    def __init__(
-        self, url: object, *options: Mapping[str, Any], host: str | None = None, has_answered: bool = False
-    ) -> None:
+    def __init__(self, url: object, redaction: Redaction | None = None, host: str | None = None) -> None:
         self.name = public_name(url)
-        self.redaction = Redaction(url, *options)
-        self._host = host or "/".join(self.name.rpartition("::")[2].split("/")[:3])
-        self._has_answered = has_answered
-        self._logged_at = -math.inf
+        self.redaction = redaction or Redaction(url)
+        self.host = host or "/".join(self.name.rpartition("::")[2].split("/")[:3])
+        self.logged_at, self.has_answered = -math.inf, False
+        if len(_silent_since) > _MOST_HOSTS:
+            _silent_since.clear()
 
-    def call(self, request: Callable[[], T]) -> T:
-        """The result of `request`, repeated while it fails in a temporary way. Its last error is raised unchanged."""
-        retries = Retries(self)
-        while True:
-            try:
-                result = request()
-            except Exception as error:
-                if status_of(error) is not None:
-                    self._answered()
-                if not (is_temporary(error) and retries.pause(error)):
-                    raise
-            else:
-                self._answered()
-                return result
+    def call(self, request: Callable[..., T], *arguments: Any, **options: Any) -> T:
+        """The result of `request`, which is repeated while it fails in a way that may pass."""
+        retries = Retries(self, threading.Event())
+        with self.redaction:
+            while True:
+                try:
+                    result = request(*arguments, **options)
+                except Exception as error:
+                    if status_of(error) is not None:
+                        _silent_since[self.host] = None
+                    if not (is_temporary(error) and retries.pause(error)):
+                        raise
+                else:
+                    _silent_since[self.host], self.has_answered = None, True
+                    return result
 
     def reason(self, error: BaseException) -> str:
         return self.redaction.scrub(failure_reason(error))
-
-    def _answered(self) -> None:
-        self._has_answered = True
-        self._remember(None)
-
-    def _remember(self, since: float | None) -> None:
-        if len(_silent_since) >= _MOST_HOSTS:
-            _silent_since.clear()
-        _silent_since[self._host] = since
-
-    def deadline(self, first_failure: float, error: BaseException) -> float:
-        """When to stop repeating a request."""
-        since = None if self._has_answered else _silent_since.get(self._host, first_failure)
-        if since is None:
-            return first_failure + retry_seconds()
-        if any(isinstance(link, socket.gaierror) and link.errno == socket.EAI_NONAME for link in causes(error)):
-            return -math.inf
-        # Counted for the host and not for the file, so that skipping a dead host's files takes no wait for each.
-        self._remember(since)
-        return since + min(retry_seconds(), _FIRST_CONTACT_SECONDS)
-
-    def log(self, error: BaseException, seconds: float) -> None:
-        # In an outage, all the requests for one file fail together.
-        if time.monotonic() - self._logged_at >= _LOG_EVERY_SECONDS:
-            self._logged_at = time.monotonic()
-            message = "A request for %s failed: %s. Retrying for up to %.3g seconds (set by %s)."
-            _logger.warning(message, self.name, self.reason(error), seconds, RETRY_VARIABLE)
 
 
 class Retries:
     """One run of failures. Setting `stop` ends a pause at once."""
 
-    def __init__(self, target: Target, stop: threading.Event | None = None) -> None:
-        self._target = target
-        self._stop = stop
-        self._failures = 0
-        self._first_failure = 0.0
-
-    def reset(self) -> None:
-        self._failures = 0
+    def __init__(self, target: Target, stop: threading.Event) -> None:
+        self._target, self._stop = target, stop
+        self.failures, self.has_failed = 0, False
 
     def pause(self, error: BaseException) -> bool:
         """Wait before the next try. False means that there should be none."""
-        now = time.monotonic()
-        self._failures += 1
-        if self._failures == 1:
+        target, seconds, now = self._target, retry_seconds(), time.monotonic()
+        self.failures, self.has_failed = self.failures + 1, True
+        if self.failures == 1:
             self._first_failure = now
             # A server may close a kept connection just as it is used again, which is not worth a pause or a warning.
             if isinstance(causes(error)[-1], (ConnectionResetError, BrokenPipeError)):
                 return True
-        left = self._target.deadline(self._first_failure, error) - now
+        asked, is_rate_limit = _asked_pause(_reply_in(error)[1])
+        left = self._first_failure + seconds - now + (_RATE_LIMIT_SECONDS if is_rate_limit and seconds else 0)
+        # Counted for the host and not for the file, so that skipping a dead host's files takes no wait for each.
+        if not target.has_answered and (since := _silent_since.setdefault(target.host, now)) is not None:
+            is_unknown = any(getattr(link, "errno", None) == socket.EAI_NONAME for link in causes(error))
+            left = 0 if is_unknown else min(left, since + _FIRST_CONTACT_SECONDS - now)
         if left <= 0:
             return False
-        self._target.log(error, left)
-        longest = min(_LONGEST_PAUSE_SECONDS, retry_seconds() / 8)
-        pause = min(_FIRST_PAUSE_SECONDS * 2 ** min(self._failures - 1, 16), longest) * _jitter.uniform(0.5, 1)
-        return not (self._stop or threading.Event()).wait(min(pause + max(_retry_after(error), 0), left))
+        # In an outage, all the requests for one file fail together.
+        if now - target.logged_at >= _LOG_EVERY_SECONDS:
+            target.logged_at = now
+            message = "A request for %s failed: %s. Retrying for up to %.3g seconds (set by %s)."
+            _logger.warning(message, target.name, target.reason(error), left, RETRY_VARIABLE)
+        pause = min(_FIRST_PAUSE_SECONDS * 2 ** min(self.failures - 1, 16), _LONGEST_PAUSE_SECONDS, seconds / 8)
+        return not self._stop.wait(min(pause * _jitter.uniform(0.5, 1) + asked, left))
+
+
+def _asked_pause(headers: Mapping[str, Any]) -> tuple[float, bool]:
+    """The seconds that a reply asks us to wait, and whether that is until a spent rate limit is renewed."""
+    import urllib3
+
+    if spent := re.search(r"\br=0\s*;\s*t=(\d{1,9})", headers.get("ratelimit", "")):
+        return int(spent[1]), True
+    with suppress(urllib3.exceptions.InvalidHeader):
+        return urllib3.Retry().parse_retry_after(headers.get("retry-after", "0")), False
+    return 0, False

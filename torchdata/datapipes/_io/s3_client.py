@@ -1,44 +1,19 @@
 """Objects on S3 through boto3: where the client's settings come from, and reading, listing and writing."""
 
-import io
 import os
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
-from torchdata.datapipes._io.download import FileChanged, RemoteFile, Reply
-from torchdata.datapipes._io.http_client import content_range
+from torchdata.datapipes._io.download import RemoteFile, Reply
+from torchdata.datapipes._io.http_client import CONNECT_TIMEOUT_SECONDS, KEPT_CONNECTIONS, content_range, range_header
 from torchdata.datapipes._io.per_process import PerProcess
-from torchdata.datapipes._io.redaction import Redaction
-from torchdata.datapipes._io.remote_sources import RemoteSource, opened_source
-from torchdata.datapipes._io.retries import Target, failure_reason, status_of
-
-T = TypeVar("T")
+from torchdata.datapipes._io.redaction import Redaction, public_name
+from torchdata.datapipes._io.retries import Target, failure_reason, file_error, retry_seconds, status_of
 
 # The names that s3fs gives its options, so that one `storage_options` serves both libraries.
 OPTIONS = frozenset({"anon", "key", "secret", "token", "profile", "endpoint_url", "client_kwargs", "config_kwargs"})
-_ERROR_TYPES = {401: PermissionError, 403: PermissionError, 404: FileNotFoundError}
-_CONNECT_TIMEOUT_SECONDS = 10
-_KEPT_CONNECTIONS = 64
-
-
-def _is_off(variable: str) -> bool:
-    return os.environ.get(variable, "").strip().lower() in ("0", "false")
-
-
-def _settings_of_0_9() -> dict[str, Any]:
-    """Arguments for the client from the environment variables that torchdata 0.9.0 read, and boto3 does not."""
-    settings: dict[str, Any] = {}
-    if _is_off("S3_USE_HTTPS"):
-        settings["use_ssl"] = False
-    if _is_off("S3_VERIFY_SSL"):
-        settings["verify"] = False
-    if endpoint := os.environ.get("S3_ENDPOINT_URL"):
-        scheme = "" if "://" in endpoint else "http://" if _is_off("S3_USE_HTTPS") else "https://"
-        settings["endpoint_url"] = scheme + endpoint
-    if region := os.environ.get("AWS_REGION"):
-        settings["region_name"] = region
-    return settings
 
 
 class S3Client:
@@ -46,66 +21,82 @@ class S3Client:
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = options
-        self._client = PerProcess(partial(_connect, options))
+        self.boto = PerProcess(partial(_connect, options))
 
-    def open(self, url: str, bucket: str, key: str, first_bytes: int | None) -> RemoteSource:
-        """The object. The first request asks for `first_bytes` of it, or for all."""
-        get = partial(self._get, bucket, key)
-        first = self._call(url, lambda: get(0, first_bytes))
-        return opened_source(RemoteFile(self._target(url, has_answered=True), get, first.size, first.version), first)
-
-    def keys(self, url: str, bucket: str, prefix: str, *, recursive: bool = True) -> list[str]:
-        """The sorted keys that start with `prefix`, without folder markers."""
-        # Directory buckets, and some other stores, list in no order.
-        return sorted(key for key in self._listed(url, bucket, prefix, recursive) if not key.endswith("/"))
-
-    def upload(self, url: str, bucket: str, key: str, open_data: Callable[[], IO[bytes]]) -> None:
-        def attempt() -> None:
-            with open_data() as data:
-                self._client().upload_fileobj(data, bucket, key)
-
-        self._call(url, attempt, "write")
-
-    def _listed(self, url: str, bucket: str, prefix: str, recursive: bool) -> Iterator[str]:
-        arguments = {"Bucket": bucket, "Prefix": prefix, **({} if recursive else {"Delimiter": "/"})}
+    def urls(self, url: str, *, recursive: bool = True) -> list[str]:
+        """The sorted URLs that start with `url`, without folder markers."""
+        bucket, prefix = _bucket_and_key(url)
+        # Directory buckets and their access points list only whole folders, and in no order.
+        listed = prefix[: prefix.rfind("/") + 1] if bucket.endswith(("--x-s3", "--xa-s3")) else prefix
+        arguments = {"Bucket": bucket, "Prefix": listed, **({} if recursive else {"Delimiter": "/"})}
+        target, keys = self.target(url, "list"), []
         while True:
-            page = self._call(url, lambda: self._client().list_objects_v2(**arguments))
-            yield from (entry["Key"] for entry in page.get("Contents", ()))
+            page = target.call(self.boto().list_objects_v2, **arguments)
+            keys += [entry["Key"] for entry in page.get("Contents", ())]
             if not page.get("IsTruncated"):
-                return
+                return sorted(f"s3://{bucket}/{key}" for key in keys if key.startswith(prefix) and key[-1] != "/")
+            # boto3's paginator would take this for the end.
             if page.get("NextContinuationToken") in (None, "", arguments.get("ContinuationToken")):
                 raise OSError(f"Cannot list {url}: the server cut the listing short and gave no way to go on.")
             arguments["ContinuationToken"] = page["NextContinuationToken"]
 
-    def _target(self, url: str, *, has_answered: bool = False) -> Target:
-        target = Target(url, self._options, host=self._client().meta.endpoint_url, has_answered=has_answered)
+    def upload(self, url: str, open_data: Callable[[], IO[bytes]]) -> None:
+        bucket, key = _bucket_and_key(url)
+
+        def attempt() -> None:
+            with open_data() as data:
+                self.boto().upload_fileobj(data, bucket, key)
+
+        self.target(url, "write").call(attempt)
+
+    def target(self, url: str, verb: str) -> Target:
+        with (errors := _S3Errors(f"Cannot {verb} {url}", self._options)):
+            meta = self.boto().meta
+        errors.anonymous = not isinstance(meta.config.signature_version, str)
+        target = Target(url, errors, host=meta.endpoint_url)
         # A "?" in a key is no query.
         target.name = url
         return target
 
-    def _call(self, url: str, request: Callable[[], T], verb: str = "read") -> T:
-        errors = _S3Errors(url, verb, self._options)
-        with errors:
-            errors.anonymous = not isinstance(self._client().meta.config.signature_version, str)
-            return self._target(url).call(request)
 
-    def _get(self, bucket: str, key: str, start: int, stop: int | None) -> Reply:
-        span = {"Range": f"bytes={start}-{'' if stop is None else stop - 1}"} if start or stop else {}
+class S3File(RemoteFile):
+    def __init__(self, client: S3Client, url: str) -> None:
+        self._client, (self._bucket, self._key) = client, _bucket_and_key(url)
+        super().__init__(client.target(url, "read"))
+
+    def request(self, start: int, stop: int | None) -> Reply:
+        span = {"Range": range_header(start, stop)} if start or stop else {}
         try:
-            reply = self._client().get_object(Bucket=bucket, Key=key, **span)
+            reply = self._client.boto().get_object(Bucket=self._bucket, Key=self._key, **span)
         except Exception as error:
             if status_of(error) != 416 or not span:
                 raise
-            if start:
-                raise FileChanged from None
-            # An empty object has no range.
-            return self._get(bucket, key, 0, None)
-        if (found := content_range(reply.get("ContentRange", ""))) is not None:
-            return Reply(reply["Body"], *found, reply.get("ETag"))
-        if reply["ResponseMetadata"]["HTTPStatusCode"] == 206 and reply.get("ContentLength") != 0:
+        else:
+            if found := content_range(reply.get("ContentRange", "")):
+                return Reply(reply["Body"], *found, reply.get("ETag"))
+            if reply["ResponseMetadata"]["HTTPStatusCode"] != 206 or not span:
+                return Reply(reply["Body"], 0, None, reply.get("ContentLength"), reply.get("ETag"))
             reply["Body"].close()
-            raise ConnectionError(0, "the server's Content-Range is not valid")
-        return Reply(reply.get("Body") or io.BytesIO(), 0, None, reply.get("ContentLength"), reply.get("ETag"))
+        # The object ends before the range, as an empty one does.
+        return self.request(0, None)
+
+
+def _bucket_and_key(url: str) -> tuple[str, str]:
+    if (match := re.fullmatch(r"(?s)s3://([\w.-]+)(?:/(.*))?", url)) is None:
+        raise ValueError(f"An S3 URL has the form s3://BUCKET/KEY, but got {public_name(url)!r}.")
+    return match[1], match[2] or ""
+
+
+def _settings_of_0_9() -> dict[str, Any]:
+    """Arguments for the client from the environment variables that torchdata 0.9.0 read, and boto3 does not."""
+    switches = {"use_ssl": "S3_USE_HTTPS", "verify": "S3_VERIFY_SSL"}
+    settings: dict[str, Any] = {
+        name: False for name, variable in switches.items() if os.getenv(variable, "").strip().lower() in ("0", "false")
+    }
+    if endpoint := os.getenv("S3_ENDPOINT_URL"):
+        scheme = "" if "://" in endpoint else "http://" if "use_ssl" in settings else "https://"
+        settings["endpoint_url"] = scheme + endpoint
+    return {**settings, "region_name": os.getenv("AWS_REGION") or None}
 
 
 def _connect(options: Mapping[str, Any]) -> Any:
@@ -117,12 +108,10 @@ def _connect(options: Mapping[str, Any]) -> Any:
     arguments = {**_settings_of_0_9(), **given, **(options.get("client_kwargs") or {})}
     # A session of our own, because the default one is shared by threads and inherited by forks.
     session = boto3.Session(profile_name=options.get("profile"))
-    config: dict[str, Any] = {
-        # Our retries take the place of boto3's.
-        "retries": {"total_max_attempts": 1},
-        "connect_timeout": _CONNECT_TIMEOUT_SECONDS,
-        "max_pool_connections": _KEPT_CONNECTIONS,
-    }
+    config: dict[str, Any] = {"connect_timeout": CONNECT_TIMEOUT_SECONDS, "max_pool_connections": KEPT_CONNECTIONS}
+    # boto3 repeats a request, or one part of an upload, a few times. Ours go on from there, through a longer outage.
+    if not retry_seconds():
+        config["retries"] = {"total_max_attempts": 1}
     if "response_checksum_validation" in botocore.config.Config.OPTION_DEFAULTS:
         # Some stores send the whole object's checksum with each range.
         config["response_checksum_validation"] = "when_required"
@@ -137,14 +126,14 @@ class _S3Errors(Redaction):
 
     anonymous = False
 
-    def __init__(self, url: str, verb: str, options: Mapping[str, Any]) -> None:
+    def __init__(self, failure: str, options: Mapping[str, Any]) -> None:
         super().__init__("", options)
-        self._failure = f"Cannot {verb} {url}"
+        self._failure = failure
 
     def replacement(self, error: Exception) -> Exception | None:
         if not type(error).__module__.startswith(("botocore", "boto3", "s3transfer")):
             return super().replacement(error)
-        kind = _ERROR_TYPES.get(status_of(error) or 0, OSError)
+        kind = file_error(error) or OSError
         reply = getattr(error, "response", None)
         reason = reply.get("Error", {}).get("Code") if isinstance(reply, dict) else failure_reason(error)
         if kind is PermissionError and self.anonymous:

@@ -8,12 +8,11 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import IO, Any
 
-from torchdata.datapipes._io.remote_sources import RemoteSource
+from torchdata.datapipes._io.remote_sources import FIRST_BYTES, RemoteSource
+from torchdata.datapipes._io.sources import read_ahead_bytes
 from torchdata.datapipes._optional import require
 
 _BUFFER_BYTES = 1 << 16
-_LEAST_AHEAD_BYTES = 1 << 19
-# Read-ahead grows with what has been read in a row, so that a look at a header does not fetch the whole budget.
 _AHEAD_PER_BYTE_READ = 8
 
 
@@ -60,8 +59,9 @@ class _RawStream(io.RawIOBase):
         self._copy_limit = copy_limit
         self._copy: IO[bytes] | None = None
         self._position = 0
-        # The bytes that were read in a row, and how far the source has been told to fetch.
-        self._run_start = self._run_stop = self._announced = 0
+        # The bytes that were read in a row.
+        self._run_start = self._run_stop = 0
+        self._budget = read_ahead_bytes()
         self._failed = False
         self._bar: Any = None
         self._cleanup = ExitStack()
@@ -105,8 +105,9 @@ class _RawStream(io.RawIOBase):
         if self._failed:
             raise ConnectionError(f"An earlier read of {self.name} failed. Fetch it again.")
         self._failed = True
-        if self._position != self._run_stop and self._copy is None and self._position < (self._source.size or 0):
-            self._jump()
+        is_jump = self._copy is None and self._run_stop != self._position < (self._source.size or 0)
+        if is_jump and self._copy_limit is not None:
+            self._copy_all(self._source.size or 0, self._copy_limit)
         piece: bytes | memoryview
         if self._copy is None:
             piece = self._fetch(size, self._position)
@@ -118,26 +119,18 @@ class _RawStream(io.RawIOBase):
         return piece
 
     def _fetch(self, size: int, offset: int) -> memoryview:
-        ahead = max(size, _AHEAD_PER_BYTE_READ * (offset - self._run_start), _LEAST_AHEAD_BYTES)
-        if offset + ahead > self._announced:
-            # Twice as far, so that the ranges do not grow by crumbs, each of which would be a request.
-            start, self._announced = max(offset, self._announced), offset + 2 * ahead
-            self._source.will_need(start, self._announced - start)
-        piece = self._source.view(size, offset)
-        if piece:
-            self._run_stop = offset + len(piece)
+        if offset != self._run_stop:
+            self._run_start = offset
+        # Who reads past the first part of a file will probably read it all. After a seek, that is less sure.
+        ahead = self._budget if self._run_start == 0 < offset else _AHEAD_PER_BYTE_READ * (offset - self._run_start)
+        piece = self._source.view(size, offset, max(size, min(ahead, self._budget), FIRST_BYTES))
+        self._run_stop = offset + len(piece)
         self._show_progress(len(piece))
         return piece
 
-    def _jump(self) -> None:
-        if self._copy_limit is None:
-            self._source.forget()
-            self._run_start = self._run_stop = self._announced = self._position
-            return
-        size = self._source.size or 0
-        copy: IO[bytes] = io.BytesIO() if size <= self._copy_limit else tempfile.TemporaryFile()  # noqa: SIM115
+    def _copy_all(self, size: int, limit: int) -> None:
+        copy: IO[bytes] = io.BytesIO() if size <= limit else tempfile.TemporaryFile()  # noqa: SIM115
         self._cleanup.callback(copy.close)
-        self._announced = 0
         while piece := self._fetch(size, copy.tell()):
             copy.write(piece)
         self._copy = copy

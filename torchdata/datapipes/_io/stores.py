@@ -1,42 +1,36 @@
 """Opens, lists and writes the files of any store, chosen by the URL.
 
-| URL | Client | `storage_options` |
-|---|---|---|
-| `http://`, `https://` | requests | The arguments of `requests.get` |
-| `s3://` | boto3, or s3fs if boto3 is missing or an option is only known to s3fs | Those of s3fs |
-| Any other, and local paths | fsspec | Those of the file system |
+HTTP goes through requests, and its `storage_options` are the arguments of `requests.get`. S3 goes through boto3, or
+through s3fs if boto3 is missing or an option is known only to s3fs. All else goes through fsspec.
 
-All of these functions may be called from any thread, retry as `retries` says, and keep credentials out of errors. A
-missing file is a `FileNotFoundError`, and a refusal a `PermissionError`.
+Any thread may call these functions. A missing file is a `FileNotFoundError`, and a refusal a `PermissionError`.
 """
 
 import importlib.util
 import io
 import os
 import re
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from fnmatch import fnmatchcase
-from functools import partial
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar
 
 from torchdata.datapipes._io import fsspec_files, s3_client
-from torchdata.datapipes._io.download import Download, RemoteFile, Reply
-from torchdata.datapipes._io.http_client import HttpClient, _reply
+from torchdata.datapipes._io.download import NO_END, FileChanged, RemoteFile
+from torchdata.datapipes._io.download import RangesIgnored as RangesIgnored
+from torchdata.datapipes._io.http_client import HttpFile, new_session
+from torchdata.datapipes._io.per_process import PerProcess
 from torchdata.datapipes._io.redaction import Redaction, public_name
-from torchdata.datapipes._io.remote_sources import RemoteSource, block_bytes
-from torchdata.datapipes._io.retries import Target, status_of
-from torchdata.datapipes._io.sources import ByteSource
+from torchdata.datapipes._io.remote_sources import FIRST_BYTES, RemoteSource
+from torchdata.datapipes._io.retries import Target, file_error
 from torchdata.datapipes._optional import require
 
+T = TypeVar("T")
 Options = Mapping[str, Any] | None
 
-_HTTP_ERRORS = {401: PermissionError, 403: PermissionError, 404: FileNotFoundError, 410: FileNotFoundError}
-_MOST_S3_CLIENTS = 8
-# Making a client takes a tenth of a second, which is too long for each file.
-_s3_clients: dict[str, s3_client.S3Client] = {}
-_http_clients: dict[str, HttpClient] = {}
+# What is slow to make again, by its settings. A file knows where it was redirected to, and what a look-up told.
+_clients: dict[str, Any] = {}
+_files: dict[str, RemoteFile] = {}
 
 
 class Part(NamedTuple):
@@ -48,81 +42,64 @@ class Part(NamedTuple):
     version: str | None
 
 
-class FileChanged(ConnectionError):
-    """The file is no longer the version that was being read."""
-
-
-class RangesIgnored(OSError):
-    """The server answers a request for a range with the whole file, which `open_source` can read as a stream."""
-
-
 def read_range(location: str, options: Options, start: int, stop: int, version: str | None = None) -> Part:
     """The bytes from `start` to `stop`, fetched on this thread. Fewer come back only at the end of the file.
 
     Raises `FileChanged` if `version` is given and the file now has another, and `RangesIgnored`, without downloading
-    the file, if its server serves no ranges.
+    the file, if its store serves no ranges.
     """
-    if not 0 <= start < stop:
-        raise ValueError(f"Cannot read {public_name(location)} from byte {start} to {stop}.")
-    part = _read_range(os.fspath(location), options or {}, start, stop)
-    if version is not None and part.version not in (None, version):
+    if "://" not in location:
+        with open(location, "rb") as local:
+            local.seek(start)
+            data = local.read(max(min(stop, os.fstat(local.fileno()).st_size) - start, 0))
+            status = os.fstat(local.fileno())
+        part = Part(data, status.st_size, str(status.st_mtime))
+    else:
+        with file_errors():
+            file = _files.get(repr((location, options, version))) if version else None
+            file = file or remote_file(location, options, _kept(_clients, f"http {options}", PerProcess(new_session)))
+            file.version = file.version or version
+            part = Part(file.read_range(start, stop), file.size, file.version)
+        # An S3 file knows nothing that is worth keeping, and its client depends on the environment.
+        if file.allows_threads and not isinstance(file, s3_client.S3File):
+            _kept(_files, repr((location, options, file.version)), file, 4096)
+    if version not in (None, part.version):
         raise FileChanged(f"{public_name(location)} has changed while it was being read.")
     return part
 
 
-def _read_range(url: str, options: Mapping[str, Any], start: int, stop: int) -> Part:
-    if "://" not in url:
-        with open(url, "rb") as local:
-            local.seek(start)
-            data = local.read(max(min(stop, os.fstat(local.fileno()).st_size) - start, 0))
-            status = os.fstat(local.fileno())
-        return Part(data, status.st_size, str(status.st_mtime))
-    if _is_http(url):
-        http = _http_clients.setdefault(repr(options), HttpClient(options.get("timeout"), options))
-
-        def get(start: int, stop: int | None) -> Reply:
-            try:
-                raw = http.get(url, {"Range": f"bytes={start}-{(stop or 0) - 1}"}).raw
-            except OSError as error:
-                if status_of(error) != 416:
-                    raise
-                return Reply(io.BytesIO(), start, start, None, None)
-            return _reply(raw) or Reply(raw, 0, None, None, None)
-
-        with file_errors():
-            first = get(start, stop)
-    elif (client := _s3(url, options)) is not None:
-        get = partial(client._get, *_bucket_and_key(url))  # type: ignore[assignment]
-        first = client._call(url, partial(get, start, stop))
-    else:
-        with closing(_open(url, options, probe=True)) as source:
-            return Part(source.pread(stop - start, start), source.size, source.version)
-    if first.stop is None and (start or first.size is None or first.size > stop):
-        first.body.close()
-        raise RangesIgnored(f"The server of {public_name(url)} does not serve ranges.")
-    file = RemoteFile(Target(url, options, has_answered=True), get, first.size, first.version)
-    end = min(stop, first.size) if first.size is not None else first.stop
-    with closing(Download(file, start, end, first)) as download:
-        return Part(b"".join(iter(download.read, b"")), first.size, first.version)
-
-
-def open_source(url: str, storage_options: Options = None) -> ByteSource:
-    """The file at `url` as it is now. Opening costs one request, and nothing is fetched until it is announced or read.
-
-    Read it forwards: a read lets go of what was fetched before its offset.
-    """
-    return _open(os.fspath(url), storage_options or {}, probe=True)
-
-
-def serves_ranges(source: ByteSource) -> bool:
-    """False where reaching an offset means downloading all that lies before it, and `will_need` does nothing."""
-    return bool(getattr(source, "serves_ranges", True))
+def open_source(url: str, storage_options: Options = None, first_bytes: int = 1) -> RemoteSource:
+    """The file at `url` as it is now. One request opens it, and more is fetched only when it is announced or read."""
+    with file_errors():
+        return RemoteSource.open(remote_file(os.fspath(url), storage_options), first_bytes)
 
 
 def read_object(url: str, storage_options: Options = None) -> bytes:
     """All of a small file."""
-    with closing(_open(os.fspath(url), storage_options or {}, probe=False)) as source:
-        return source.pread(sys.maxsize, 0)
+    with closing(open_source(url, storage_options, FIRST_BYTES)) as source:
+        return source.pread(NO_END, 0)
+
+
+def remote_file(url: str, options: Options, session: PerProcess[Any] | None = None) -> RemoteFile:
+    options = options or {}
+    if _is_http(url):
+        return HttpFile(url, options, session)
+    if (client := _s3(url, options)) is not None:
+        return s3_client.S3File(client, url)
+    if url.startswith("hf://") and not url.startswith("hf://buckets/"):
+        return _hub_file(url, options, session)
+    return fsspec_files.FsspecFile(url, options)
+
+
+def _hub_file(url: str, options: Mapping[str, Any], session: PerProcess[Any] | None) -> HttpFile:
+    """The Hub's file system lists a folder to open a file, and asks the Hub anew for each range. Both are limited."""
+    hub = require("huggingface_hub", extra="huggingface", needed_by=f"Reading {public_name(url)}")
+    # One for all threads, since each would ask the Hub whether the repository exists.
+    fs = _kept(_clients, f"hf {options}", PerProcess(lambda: hub.HfFileSystem(**options)))()
+    place = Target(url, Redaction(url, options)).call(fs.resolve_path, url)
+    revision = {"repo_type": place.repo_type, "revision": place.revision, "endpoint": fs.endpoint}
+    headers = hub.utils.build_hf_headers(token=fs.token)
+    return HttpFile(hub.hf_hub_url(place.repo_id, place.path_in_repo, **revision), {"headers": headers}, session)
 
 
 def list_urls(folder: str, storage_options: Options = None) -> list[str]:
@@ -147,7 +124,7 @@ def publish_file(url: str, data: bytes | os.PathLike[str] | str, storage_options
     if _is_http(url):
         raise ValueError(f"Cannot write {public_name(url)}: HTTP is only for reading. Write to the store behind it.")
     if (client := _s3(url, options)) is not None:
-        client.upload(url, *_bucket_and_key(url), open_data)
+        client.upload(url, open_data)
     else:
         with Redaction(url, options), open_data() as file:
             fsspec_files.save(url, file, "wb", options, {})
@@ -155,49 +132,33 @@ def publish_file(url: str, data: bytes | os.PathLike[str] | str, storage_options
 
 @contextmanager
 def file_errors() -> Iterator[None]:
-    """Turns the HTTP errors that mean a missing or forbidden file into Python's own."""
+    """Turns the errors of clients that mean a missing or forbidden file into Python's own."""
     try:
         yield
-    except OSError as error:
-        if (kind := _HTTP_ERRORS.get(status_of(error) or 0)) is None:
+    except Exception as error:
+        if (kind := file_error(error)) is None or isinstance(error, kind):
             raise
         raise kind(str(error)) from error
 
 
-def _open(url: str, options: Mapping[str, Any], *, probe: bool) -> RemoteSource:
-    if _is_http(url):
-        with file_errors():
-            return HttpClient(options.get("timeout"), options).open(url, probe=probe)
-    if (client := _s3(url, options)) is not None:
-        return client.open(url, *_bucket_and_key(url), 1 if probe else block_bytes())
-    target = Target(url, options)
-    with target.redaction:
-        info = target.call(lambda: fsspec_files.fresh_info(*fsspec_files.locate(url, options)))
-        if info.get("type") == "directory":
-            raise IsADirectoryError(f"Cannot read {target.name}, which is a folder. Name a file in it.")
-        if info.get("size") is None:
-            raise OSError(f"Cannot read {target.name} by range, since its file system does not tell its size.")
-        return fsspec_files.ranged_source(url, options, info)
-
-
 def _matching(fixed: str, pattern: str, options: Mapping[str, Any]) -> list[str]:
     """The files whose URLs are `fixed`, taken as it stands, and then something that fits `pattern`."""
+    if re.fullmatch("s3://[^/]*", fixed):
+        raise ValueError(f"The bucket's name cannot be a pattern, as it is in {public_name(fixed + pattern)!r}.")
     if _is_http(fixed):
         raise ValueError(f"Cannot list {public_name(fixed)}: HTTP has no listings. Name the files, as in {{00..99}}.")
     if (client := _s3(fixed, options)) is not None:
-        bucket, prefix = _bucket_and_key(fixed, needs_key=False)
-        keys = client.keys(fixed, bucket, prefix, recursive="/" in pattern or "**" in pattern)
-        return [f"s3://{bucket}/{key}" for key in keys if _fits(key[len(prefix) :].split("/"), pattern.split("/"))]
+        urls = client.urls(fixed, recursive="/" in pattern or "**" in pattern)
+        return [url for url in urls if _fits(url[len(fixed) :].split("/"), pattern.split("/"))]
     # In a chain such as "zip://*.tar::s3://bucket/a.zip", the pattern ends with its link.
     pattern, separator, outer = pattern.partition("::")
     cut = fixed.rfind("/") + 1
     root, stem = (fixed[:cut] or ".") + separator + outer, fixed[cut:]
-    target = Target(root, options)
-    with target.redaction:
-        fs, folder = target.call(partial(fsspec_files.locate, root, options))
+    target = Target(root, Redaction(root, options))
+    with file_errors():
+        fs, folder = target.call(fsspec_files.locate, root, options)
         fs.invalidate_cache()
-        depth = None if "**" in pattern else pattern.count("/") + 1
-        names = target.call(partial(_files_under, fs, folder, depth))
+        names = target.call(_files_under, fs, folder, None if "**" in pattern else pattern.count("/") + 1)
     start = len(folder.strip("/"))
     tails = {name: name.lstrip("/")[start:].lstrip("/") for name in names if not name.endswith("/")}
     return sorted(
@@ -208,13 +169,19 @@ def _matching(fixed: str, pattern: str, options: Mapping[str, Any]) -> list[str]
 
 
 def _files_under(fs: Any, folder: str, depth: int | None) -> list[str]:
-    if depth != 1:
-        return list(fs.find(folder, maxdepth=depth))
     try:
+        if depth != 1 and fsspec_files.is_asynchronous(fs):
+            # An object store lists all subfolders at once.
+            return list(fs.find(folder, maxdepth=depth))
         # Unlike `find`, this does not take a failed listing for an empty one.
-        return [entry["name"] for entry in fs.ls(folder, detail=True) if entry["type"] != "directory"]
+        entries = fs.ls(folder, detail=True)
     except FileNotFoundError:
         return []
+    names = [entry["name"] for entry in entries if entry["type"] != "directory"]
+    for entry in entries if depth != 1 else ():
+        if entry["type"] == "directory" and entry["name"].strip("/") != folder.strip("/"):
+            names += _files_under(fs, entry["name"], depth and depth - 1)
+    return names
 
 
 def _fits(parts: list[str], patterns: list[str]) -> bool:
@@ -230,13 +197,6 @@ def _is_http(url: str) -> bool:
     return url.lower().startswith(("http://", "https://"))
 
 
-def _bucket_and_key(url: str, *, needs_key: bool = True) -> tuple[str, str]:
-    match = re.fullmatch(r"(?s)s3://([\w.-]+)/(.*)", url)
-    if match is None or (needs_key and not match[2]):
-        raise ValueError(f"An S3 URL has the form s3://BUCKET/KEY, but got {public_name(url)!r}.")
-    return match[1], match[2]
-
-
 def _s3(url: str, options: Mapping[str, Any]) -> s3_client.S3Client | None:
     """The boto3 client for `url`, or None if it is for fsspec."""
     if not url.startswith("s3://"):
@@ -247,7 +207,12 @@ def _s3(url: str, options: Mapping[str, Any]) -> s3_client.S3Client | None:
     require("boto3", extra="s3", needed_by=f"Reading {public_name(url)}")
     if unknown:
         raise ValueError(f"The S3 `storage_options` {unknown} need s3fs. boto3 takes {sorted(s3_client.OPTIONS)}.")
-    settings = repr((options, [item for item in os.environ.items() if item[0].startswith(("AWS_", "S3_"))]))
-    if len(_s3_clients) >= _MOST_S3_CLIENTS and settings not in _s3_clients:
-        _s3_clients.clear()
-    return _s3_clients.setdefault(settings, s3_client.S3Client(dict(options)))
+    settings = [item for item in os.environ.items() if item[0].startswith(("AWS_", "S3_", "TORCHDATA_"))]
+    return _kept(_clients, f"s3 {options} {settings}", s3_client.S3Client(dict(options)))
+
+
+def _kept(values: dict[str, T], key: str, new: T, most: int = 8) -> T:
+    """What `values` has for `key`, or else `new`, which is added. A full dictionary is emptied first."""
+    if len(values) >= most and key not in values:
+        values.clear()
+    return values.setdefault(key, new)

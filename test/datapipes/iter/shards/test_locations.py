@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -29,3 +30,12 @@ def test_a_folder_is_listed_for_the_suffixes_of_the_pipe():
     assert find_shards(["a"], {}, (".parquet",), "ParquetSamples") == ["a/0.parquet"]
     with pytest.raises(FileNotFoundError, match=r"ParquetSamples finds no shards at b.* 0\.parquet"):
         find_shards(["b"], {}, (".parquet",), "ParquetSamples")
+
+
+@pytest.mark.parametrize("pattern", ["a", "a/", "a/*", "a/**", "[a]/*.[tT]*"])
+def test_subfolders_are_left_out_without_a_look_at_each_shard(pattern, monkeypatch):
+    Path("a/folder.tar").mkdir()
+    stat, seen = os.stat, []
+    monkeypatch.setattr(os, "stat", lambda path, **options: seen.append(path) or stat(path, **options))
+    assert find_shards([pattern], {}) == ["a/0.tar", "a/1.TAR"]
+    assert "a/0.tar" not in seen

@@ -23,7 +23,7 @@ def test_a_drop_is_resumed_from_the_named_provider(request):
     server.routes["/v1/objects/bucket/a"].drops = [4]
     ((_, stream),) = IterableWrapper(["gcp://bucket/a"]).load_files_by_ais(server.url)
     assert stream.read() == b"0123456789"
-    assert server.request_headers[-1]["Range"] == "bytes=4-" and "provider=gcp" in server.requests[-1]
+    assert server.request_headers[-1]["Range"] == "bytes=4-9" and "provider=gcp" in server.requests[-1]
 
 
 @pytest.mark.parametrize("form", ["list_files_by_ais", "load_files_by_ais"])

@@ -65,7 +65,7 @@ def test_content_encoding_is_undone_across_a_drop(server, encoding, encode):
 
 @pytest.mark.parametrize(
     ("encoding", "body", "problem"),
-    [("gzip", gzip.compress(DATA)[:-20], "stopped in the middle"), ("gzip", DATA, "damaged"), ("br", b"x", "'br'")],
+    [("gzip", gzip.compress(DATA)[:-20], "stopped in the middle"), ("gzip", DATA, "damaged"), ("br", b"xyz", "'br'")],
     ids=["cut", "damaged", "unsupported"],
 )
 def test_bad_content_encoding(server, encoding, body, problem):
@@ -80,7 +80,14 @@ def test_bad_content_encoding(server, encoding, body, problem):
 def test_drops_are_resumed_as_long_as_bytes_come(server, framing, validator):
     url = server.add("/a", Resource(DATA, validator=validator, framing=framing, drops=[0, 0] + [1000] * 8))
     assert opened(url).read() == DATA
-    assert server.request_headers[-1]["Range"] == "bytes=8000-"
+    assert server.request_headers[-1]["Range"] == "bytes=8000-299999"
+
+
+def test_a_size_that_only_a_later_reply_tells_ends_the_download(server):
+    replies = [Resource(DATA, ranges=False, framing="chunked", drops=[1000])]
+    url = server.add("/a", lambda _: replies.pop() if replies else Resource(DATA, longest_range=200_000))
+    stream = opened(url)
+    assert (stream.read(), len(server.requests)) == (DATA, 3)
 
 
 def test_a_stall_is_resumed(server):
@@ -114,10 +121,16 @@ def test_a_range_that_the_user_asked_for_is_resumed(server):
         ({"drops": [1000] + [0] * 50}, ""),
     ],
 )
-def test_a_download_that_cannot_resume_fails_by_name_at_every_read(server, behaviour, reason):
+def test_a_download_that_cannot_resume_fails_by_name(server, behaviour, reason):
     url = server.add("/a", Resource(DATA, **{"drops": [1000], **behaviour}))
-    stream = opened(url)
     with pytest.raises(ConnectionError, match=f"{url} stopped after 1000.*{reason}"):
+        [stream.read() for _, stream in IterableWrapper([url]).read_from_http()]
+
+
+def test_a_failed_stream_does_not_go_on_after_a_hole(server):
+    url = server.add("/a", Resource(DATA, ranges=False, drops=[1000], next_body=DATA[::-1]))
+    stream = opened(url)
+    with pytest.raises(ConnectionError, match=url):
         stream.read()
     with pytest.raises(ConnectionError, match=url):
         stream.read(1)
@@ -164,7 +177,7 @@ def test_credentials_stay_out_of_errors_and_warnings(server, refusing, fault, fo
         [stream.read() for _, stream in getattr(urls, form)(**options)]
     list(getattr(urls, form)(skip_on_error=True, **options))
     warned = [str(warning.message) for warning in recwarn if "skipping" in str(warning.message)]
-    assert len(warned) == (fault != "drop")
+    assert len(warned) == (fault != "drop" or form == "read_from_http")
     assert "SECRET" not in all_text_of(caught.value) + "".join(warned)
 
 

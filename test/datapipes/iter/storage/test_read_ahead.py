@@ -157,7 +157,7 @@ def test_leaving_a_stream_ends_its_threads_and_connections(server, monkeypatch, 
     # The server keeps its own side of a stalled connection.
     with no_leaks(only_files="stalls" in trouble):
         stream = only_stream(IterableWrapper([url]).read_from_http())
-        assert stream.read(10) == DATA[:10]
+        source_of(stream).will_need(0, len(DATA))
         wait_until(lambda: len(server.requests) >= 12)
         assert fetchers()
         if ending == "close":
@@ -217,12 +217,10 @@ def test_ranges_go_where_the_redirect_led_until_that_expires(server, monkeypatch
     assert 2 <= server.requests.count("/a") <= 5
 
 
-def test_unread_streams_hold_few_connections(server, monkeypatch):
-    monkeypatch.setattr("torchdata.datapipes._io.remote_sources._MOST_IDLE_CONNECTIONS", 2)
+def test_unread_streams_hold_no_connections(server):
     streams = [stream for _, stream in IterableWrapper([server.add("/a", Resource(DATA))] * 4).read_from_http()]
+    assert len(server.clients) == 1
     assert all(stream.read() == DATA for stream in streams)
-    # Those that had hung up asked again.
-    assert ranges_asked(server).count((0, BLOCK)) >= 6
 
 
 @pytest.mark.parametrize("store", ["s3", "fsspec"], indirect=True)

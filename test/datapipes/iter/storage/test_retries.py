@@ -16,6 +16,7 @@ from support.http_server import Resource
 from support.resources import wait_until
 from support.stores import fsspec_store, point_boto_at
 from torchdata.dataloader2 import DataLoader2, MultiProcessingReadingService
+from torchdata.datapipes._io.sources import source_of
 from torchdata.datapipes.iter import IterableWrapper
 from torchdata.datapipes.utils import decode_sample
 
@@ -75,14 +76,27 @@ def test_retry_after_is_obeyed(server, reader, as_date):
 
     def answer(_):
         if not ready:
-            ready.append(int(time.time() + 1.3) if as_date else time.time() + 0.3)
+            ready.append(int(time.time() + 1.3) if as_date else time.time() + 1)
         elif time.time() >= ready[0]:
             return Resource(b"data")
-        return Resource(status=429, headers={"Retry-After": formatdate(ready[0], usegmt=True) if as_date else "0.3"})
+        return Resource(status=429, headers={"Retry-After": formatdate(ready[0], usegmt=True) if as_date else "1"})
 
     server.add("/bucket/a", answer)
     assert contents(reader("a")) == [b"data"]
     assert len(server.requests) == 2
+
+
+def test_a_spent_rate_limit_is_waited_out_beyond_the_time_for_retries(server, monkeypatch):
+    monkeypatch.setenv("TORCHDATA_RETRY_SECONDS", "0.2")
+    times = []
+
+    def answer(_):
+        times.append(time.monotonic())
+        is_spent = times[-1] < times[0] + 1
+        return Resource(status=429, headers={"RateLimit": '"resolvers";r=0;t=1'}) if is_spent else Resource(b"data")
+
+    assert contents(IterableWrapper([server.add("/a", answer)]).read_from_http()) == [b"data"]
+    assert len(times) == 2
 
 
 @pytest.mark.parametrize("seconds", ["0", "0.2"])
@@ -126,11 +140,11 @@ def test_an_outage_that_was_over_before_the_reader_came_is_no_error(server, monk
     down = [True]
     url = server.add("/a", lambda _: Resource(DATA, status=503 if down and len(server.requests) > 1 else 200))
     ((_, stream),) = IterableWrapper([url]).read_from_http()
-    assert stream.read(10) == DATA[:10]
+    source_of(stream).will_need(0, len(DATA))
     wait_until(lambda: not any(thread.name == "torchdata-read-ahead" for thread in threading.enumerate()))
     assert len(server.requests) > 1
     down.clear()
-    assert stream.read() == DATA[10:]
+    assert stream.read() == DATA
 
 
 def test_an_outage_that_lasts_is_an_error_by_name(server, reader, monkeypatch):

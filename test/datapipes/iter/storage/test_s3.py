@@ -3,6 +3,7 @@ import random
 import ssl
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 from torch.utils.data import DataLoader
@@ -12,6 +13,7 @@ from support.http_server import Resource, Server, kept, serving
 from support.resources import wait_until
 from support.stores import point_boto_at, s3_bucket
 from torchdata.datapipes._io.per_process import PerProcess
+from torchdata.datapipes._io.stores import glob_urls, publish_file
 from torchdata.datapipes.iter import IterableWrapper
 
 
@@ -144,3 +146,45 @@ def test_a_listing_is_sorted_even_if_the_store_does_not_sort(request, server):
     entries = "".join(f"<Contents><Key>{key}</Key></Contents>" for key in "bca")
     server.add("/bucket", Resource(f"<ListBucketResult>{entries}</ListBucketResult>".encode()))
     assert list(IterableWrapper(["s3://bucket"]).list_files_by_s3()) == [f"s3://bucket/{key}" for key in "abc"]
+
+
+def test_a_directory_bucket_is_asked_only_for_whole_folders(request, server, monkeypatch):
+    point_boto_at(request, server.url)
+
+    def listing(handler):
+        if not handler.path.partition("prefix=")[2].partition("&")[0].endswith("%2F"):
+            return Resource(b"<Error><Code>InvalidRequest</Code></Error>", status=400)
+        entries = "".join(f"<Contents><Key>d/{key}</Key></Contents>" for key in ("train-1", "test-0", "train-0"))
+        return Resource(f"<ListBucketResult>{entries}</ListBucketResult>".encode())
+
+    server.other_paths = listing
+    folder = "s3://shards--use1-az4--x-s3/d/"
+    monkeypatch.setenv("AWS_S3_DISABLE_EXPRESS_SESSION_AUTH", "true")
+    expected = [folder + "train-0", folder + "train-1"]
+    assert glob_urls(folder + "train-*") == list(IterableWrapper([folder + "train"]).list_files_by_s3()) == expected
+
+
+@pytest.fixture
+def boto_retries(request, server, monkeypatch):
+    point_boto_at(request, server.url)
+    monkeypatch.delenv("AWS_MAX_ATTEMPTS")
+    monkeypatch.setattr("botocore.endpoint.time", SimpleNamespace(sleep=lambda seconds: None))
+
+
+@pytest.mark.parametrize("code", ["RequestTimeout", "Throttling"])
+def test_what_boto3_retries_is_retried(server, boto_retries, code):
+    replies = [Resource(b"data"), Resource(f"<Error><Code>{code}</Code></Error>".encode(), status=400)]
+    server.add("/bucket/a", lambda _: replies.pop())
+    assert load("s3://bucket/a").read() == b"data"
+
+
+def test_only_the_busy_part_of_an_upload_is_sent_again(server, boto_retries):
+    def answer(handler):
+        if "partNumber=2" in handler.path and server.requests.count(handler.path) == 1:
+            return Resource(b"<Error><Code>SlowDown</Code></Error>", status=503)
+        return Resource(b"<Result><UploadId>1</UploadId><ETag>1</ETag></Result>" * (handler.command == "POST"))
+
+    server.add("/bucket/a", answer)
+    publish_file("s3://bucket/a", bytes(9 << 20))
+    parts = sorted(path.partition("partNumber=")[2][:1] for path in server.requests)
+    assert parts == ["", "", "1", "2", "2"]

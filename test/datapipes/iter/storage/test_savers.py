@@ -170,11 +170,18 @@ def test_fsspec_options_for_open_and_appending():
     assert Path("log").read_bytes() == b"1\r\n2"
 
 
-def test_iopath_leaves_an_existing_file_alone():
-    pytest.importorskip("iopath")
+def test_an_existing_file_is_replaced(form):
     Path("a").write_bytes(b"old")
-    assert save("save_by_iopath", "a", b"new") == ["a"]
-    assert Path("a").read_bytes() == b"old"
+    assert save(form, "a", b"new") == ["a"]
+    assert Path("a").read_bytes() == b"new"
+
+
+def test_iopath_appends_to_an_existing_file_and_does_not_create_it_again():
+    pytest.importorskip("iopath")
+    assert save("save_by_iopath", "d/a", b"1", "xb") == save("save_by_iopath", "d/a", b"2", "ab") == ["d/a"]
+    with pytest.raises(FileExistsError):
+        save("save_by_iopath", "d/a", b"3", "xb")
+    assert Path("d/a").read_bytes() == b"12"
 
 
 def test_bad_arguments(form):

@@ -134,15 +134,24 @@ def _local_files(name: str, is_glob: bool) -> list[str] | None:
         paths = glob.glob(name, recursive=True)
     else:
         return None
+    # A listing tells which of its entries are folders, which spares a network mount a request for each shard.
+    folders = set()
+    for parent in set(map(os.path.dirname, paths)):
+        with os.scandir(parent or ".") as entries:
+            folders |= {(parent, entry.name) for entry in entries if entry.is_dir()}
     # A broken link stays, so that it is an error and not a missing shard.
-    return [path for path in paths if not os.path.isdir(path)]
+    return [path for path in paths if os.path.split(path) not in folders and not path.endswith(os.sep)]
 
 
 def _remote_files(name: str, is_glob: bool, options: Mapping[str, Any]) -> list[str] | None:
-    if is_glob and (files := glob_urls(name, options)):
-        return files
-    # Nothing under a name leaves the possibility that it is a file.
-    files = list_urls(name, options)
-    if files and files != [name]:
-        return files
-    return [] if "*" in name or name.endswith("/") else None
+    may_be_a_file = "*" not in name and not name.endswith("/")
+    try:
+        files = glob_urls(name, options) if is_glob else []
+        if not files and "*" not in name:
+            files = [file for file in list_urls(name, options) if file != name]
+    except PermissionError:
+        # Permission to read is enough for a file.
+        if may_be_a_file:
+            return None
+        raise
+    return None if may_be_a_file and not files else files

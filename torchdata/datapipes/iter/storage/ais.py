@@ -1,15 +1,15 @@
 """Lists and reads objects on an AIStore cluster, with its SDK."""
 
 from collections.abc import Iterable, Iterator
-from functools import partial
 from typing import Any
 
 from torch.utils.data import IterDataPipe, functional_datapipe
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from torchdata.datapipes._base import T_co
-from torchdata.datapipes._io.http_client import resumable_body
+from torchdata.datapipes._io.http_client import HttpFile
 from torchdata.datapipes._io.redaction import Redaction
+from torchdata.datapipes._io.remote_sources import RemoteSource
 from torchdata.datapipes._io.retries import Target
 from torchdata.datapipes._io.source_streams import SourceStream
 from torchdata.datapipes._optional import require
@@ -38,7 +38,7 @@ class _AISStage(ClientStage[T_co]):
         return require("aistore.sdk", extra="ais", needed_by=type(self).__name__)
 
     def _target(self, url: str) -> Target:
-        return Target(url, {"endpoint": self._url}, host=self._url)
+        return Target(url, Redaction(self._url), host=self._url)
 
     def _connect(self) -> Any:
         return self._sdk().Client(self._url)
@@ -68,7 +68,7 @@ class AISFileLister(_AISStage[str], sized=False):
             while position.get("continuation_token") != "":
                 with Redaction(self._url):
                     bucket = self.client.bucket(name, provider)
-                    page = self._target(root).call(partial(bucket.list_objects, prefix=prefix, **position))
+                    page = self._target(root).call(bucket.list_objects, prefix=prefix, **position)
                 position = {"uuid": page.uuid, "continuation_token": page.continuation_token}
                 keys += (entry.name for entry in page.entries if not entry.name.endswith("/"))
             yield from (f"{provider}://{name}/{key}" for key in sorted(keys))
@@ -95,11 +95,16 @@ class AISFileLoader(_AISStage[tuple[str, StreamWrapper]], SameLength[tuple[str, 
         for url in items:
             provider, bucket, key = split_object_url(url, _PROVIDERS, self, needs_key=True)
             with Redaction(self._url):
-                get = partial(_get, self.client.bucket(bucket, provider).object(key))
-                target = self._target(url)
-                body = resumable_body(target, target.call(partial(get, {})), get)
-            yield url, StreamWrapper(SourceStream(body))
+                file = _AISFile(self._target(url), self.client.bucket(bucket, provider).object(key))
+            yield url, StreamWrapper(SourceStream(RemoteSource.open(file, None)))
 
 
-def _get(ais_object: Any, headers: dict[str, str]) -> Any:
-    return ais_object.get_reader(byte_range=headers.get("Range")).raw()
+class _AISFile(HttpFile):
+    """An object whose requests the SDK makes."""
+
+    def __init__(self, target: Target, ais_object: Any) -> None:
+        super().__init__(target.name, {})
+        self.target, self._object = target, ais_object
+
+    def body(self, headers: dict[str, str]) -> Any:
+        return self._object.get_reader(byte_range=headers.get("Range")).raw()

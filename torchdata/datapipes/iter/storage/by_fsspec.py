@@ -10,12 +10,23 @@ from torch.utils.data import IterDataPipe, functional_datapipe
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from torchdata.datapipes._base import Stage
-from torchdata.datapipes._io.fsspec_files import forget_listing, locate, names_in, ranged_source, save, url_of
-from torchdata.datapipes._io.http_client import HttpClient
+from torchdata.datapipes._io.download import RemoteFile
+from torchdata.datapipes._io.fsspec_files import (
+    FsspecFile,
+    forget_listing,
+    is_asynchronous,
+    locate,
+    names_in,
+    save,
+    url_of,
+)
+from torchdata.datapipes._io.http_client import HttpFile, new_session
+from torchdata.datapipes._io.per_process import PerProcess
 from torchdata.datapipes._io.redaction import Redaction
+from torchdata.datapipes._io.remote_sources import RemoteSource
 from torchdata.datapipes._io.retries import Target
 from torchdata.datapipes._io.source_streams import SourceStream
-from torchdata.datapipes._io.stores import file_errors
+from torchdata.datapipes._io.stores import file_errors, remote_file
 from torchdata.datapipes._io.writing import destination, write_mode
 from torchdata.datapipes._traits import Traits
 from torchdata.datapipes.iter.storage.listing import Masks, matches, roots_pipe
@@ -25,8 +36,6 @@ from torchdata.datapipes.utils.lengths import SameLength
 _OPTIONS = ("kwargs_for_connection", "kwargs_for_open")
 # Any other option of `open`, such as `cache_type` or `compression`, says how the user wants fsspec to read.
 _TEXT_OPTIONS = frozenset({"encoding", "errors", "newline"})
-# What callers read from fsspec's own files.
-_FILE_ATTRIBUTES = ("fs", "path", "size", "mode", "details", "info", "full_name")
 
 
 @functional_datapipe("list_files_by_fsspec")
@@ -53,10 +62,9 @@ class FSSpecFileLister(Stage[str], sized=False):
 
     def process_items(self, items: Iterable[Any]) -> Iterator[str]:
         for root in map(os.fspath, items):
-            target = Target(root, self.kwargs_for_connection)
-            with target.redaction:
-                fs, path = target.call(partial(locate, root, self.kwargs_for_connection))
-                names = target.call(partial(names_in, fs, path))
+            target = Target(root, Redaction(root, self.kwargs_for_connection))
+            fs, path = target.call(locate, root, self.kwargs_for_connection)
+            names = target.call(names_in, fs, path)
             if names is None:
                 yield root
             else:
@@ -95,32 +103,38 @@ class FSSpecFileOpener(SkippingOpener):
         self._set_skipping(skip_on_error, max_consecutive_failures)
 
     def _opener(self) -> Callable[[Any], tuple[Any, StreamWrapper]]:
-        return partial(self._open, HttpClient(None, self.kwargs_for_connection))
+        return partial(self._open, PerProcess(new_session))
 
-    def _open(self, http: HttpClient, url: Any) -> tuple[Any, StreamWrapper]:
-        target, mode = Target(url, self.kwargs_for_connection, self.kwargs_for_open), read_mode(self.mode)
-        with target.redaction:
-            fs, path = target.call(partial(locate, url, self.kwargs_for_connection))
-            plain = mode in ("r", "rt", "rb") and self.kwargs_for_open.keys() <= _TEXT_OPTIONS
-            is_http = type(fs).__module__ == "fsspec.implementations.http"
-            stream = None
-            if plain and is_http and fs.storage_options.keys() <= {"headers"}:
-                # fsspec's own files do not tell whether the server serves ranges.
-                with file_errors():
-                    source = http.open(path)
-                stream = SourceStream(source, seekable=True, copy_limit=None if source.serves_ranges else 0)
-                vars(stream).update(fs=fs, path=path, size=source.size)
-            else:
-                file = target.call(partial(_open_fresh, fs, path, mode, self.kwargs_for_open))
-                if plain and not is_http:
-                    stream = _reading_ahead(url, self.kwargs_for_connection, fs, file)
-            if stream is None:
+    def _open(self, session: PerProcess[Any], url: Any) -> tuple[Any, StreamWrapper]:
+        options, mode = self.kwargs_for_connection, read_mode(self.mode)
+        target = Target(url, Redaction(url, options, self.kwargs_for_open))
+        is_plain = mode in ("r", "rt", "rb") and self.kwargs_for_open.keys() <= _TEXT_OPTIONS
+        with file_errors():
+            fs, path = target.call(locate, url, options)
+            remote = _remote_file(os.fspath(url), fs, options, session) if is_plain else None
+            if remote is None:
+                file = target.call(_open_fresh, fs, path, mode, self.kwargs_for_open)
+                if is_plain and _reads_by_range(file, fs):
+                    file.close()
+                    remote = FsspecFile(url, options)
+            if remote is None:
                 wrapper = redacted(file, target.redaction)
             else:
+                stream = _stream_like_fsspecs(remote, fs, path)
                 wrapper = StreamWrapper(stream if mode == "rb" else io.TextIOWrapper(stream, **self.kwargs_for_open))
         # The file system of an archive closes its files when it is dropped.
         vars(wrapper)["_file_system"] = fs
         return url, wrapper
+
+
+def _remote_file(url: str, fs: Any, options: dict[str, Any], session: PerProcess[Any]) -> RemoteFile | None:
+    """The file at `url`, if it is on a web server or an object store."""
+    if url.startswith("hf://"):
+        return remote_file(url, options, session)
+    if type(fs).__module__ == "fsspec.implementations.http":
+        # Any other option is one of aiohttp's.
+        return HttpFile(url, options, session) if fs.storage_options.keys() <= {"headers"} else None
+    return FsspecFile(url, options) if is_asynchronous(fs) else None
 
 
 def _open_fresh(fs: Any, path: str, mode: str, options: dict[str, Any]) -> Any:
@@ -129,21 +143,20 @@ def _open_fresh(fs: Any, path: str, mode: str, options: dict[str, Any]) -> Any:
     return fs.open(path, mode, **options)
 
 
-def _reading_ahead(url: Any, options: dict[str, Any], fs: Any, file: Any) -> SourceStream | None:
-    """A stream to take the place of `file`, if that is one that fsspec fetches by range and does not cache."""
+def _reads_by_range(file: Any, fs: Any) -> bool:
     from fsspec.spec import AbstractBufferedFile
 
     binary = file.buffer if isinstance(file, io.TextIOWrapper) else file
-    if not isinstance(binary, AbstractBufferedFile) or binary.fs is not fs or not isinstance(binary.size, int):
-        return None
-    try:
-        info = binary.details
-    except NotImplementedError:
-        return None
-    if binary is not file:
-        file.detach()
-    stream = SourceStream(ranged_source(url, options, {**info, "size": binary.size}, binary), seekable=True)
-    vars(stream).update({name: getattr(binary, name) for name in _FILE_ATTRIBUTES if hasattr(binary, name)})
+    return isinstance(binary, AbstractBufferedFile) and binary.fs is fs and isinstance(binary.size, int)
+
+
+def _stream_like_fsspecs(file: RemoteFile, fs: Any, path: str) -> SourceStream:
+    """A stream with the attributes that callers read from fsspec's own files."""
+    source = RemoteSource.open(file)
+    stream = SourceStream(source, seekable=True, copy_limit=None if source.serves_ranges else 0)
+    details = getattr(file, "info", {"name": path, "size": source.size, "type": "file"})
+    vars(stream).update(fs=fs, path=path, size=source.size, mode="rb", details=details, info=lambda: details)
+    vars(stream)["full_name"] = fs.unstrip_protocol(path)
     return stream
 
 

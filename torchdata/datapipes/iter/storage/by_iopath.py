@@ -3,7 +3,6 @@
 import importlib.util
 import os
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from typing import Any
 
 from torch.utils.data import IterDataPipe, functional_datapipe
@@ -85,9 +84,7 @@ class IoPathFileLister(_IoPathStage[str], sized=False):
 
     def process_items(self, items: Iterable[Any]) -> Iterator[str]:
         for root in map(os.fspath, items):
-            target = Target(root)
-            with target.redaction:
-                paths = target.call(partial(self._paths_in, root))
+            paths = Target(root).call(self._paths_in, root)
             yield from [root] if paths is None else (path for name, path in paths if matches(name, self.masks))
 
     def _paths_in(self, root: str) -> list[tuple[str, str]] | None:
@@ -127,8 +124,7 @@ class IoPathFileOpener(_IoPathStage[tuple[str, StreamWrapper]], SameLength[tuple
     def process_items(self, items: Iterable[Any]) -> Iterator[tuple[str, StreamWrapper]]:
         for path in items:
             target = Target(path)
-            with target.redaction:
-                file = target.call(partial(self.pathmgr.open, os.fspath(path), read_mode(self.mode)))
+            file = target.call(self.pathmgr.open, os.fspath(path), read_mode(self.mode))
             yield path, redacted(file, target.redaction)
 
 
@@ -139,8 +135,8 @@ class IoPathSaver(_IoPathStage[str], SameLength[str]):
     >>> list(IterableWrapper([("a", "text")]).save_by_iopath(filepath_fn="out/{}.txt".format))
     ['out/a.txt']
 
-    A local file that already exists is left as it is, and a new one gets its name only once it is whole. `pathmgr` and
-    `handler` are as in `IoPathFileLister`.
+    A local file gets its name only once it is whole, and then replaces any earlier one. `pathmgr` and `handler` are as
+    in `IoPathFileLister`.
     """
 
     def __init__(
@@ -165,9 +161,11 @@ class IoPathSaver(_IoPathStage[str], SameLength[str]):
             yield path
 
     def _save(self, path: str, data: Any) -> None:
-        if "://" in path:
-            with gathered(data, self.mode, path) as whole, self.pathmgr.open(path, self.mode) as file:
-                write_data(file, whole, self.mode, path)
-        elif not os.path.isfile(local := self.pathmgr.get_local_path(path)):
-            with replacing(local) as draft, open(draft, self.mode) as file:
-                write_data(file, data, self.mode, path)
+        if "://" not in path:
+            path = self.pathmgr.get_local_path(path)
+            if "w" in self.mode:
+                with replacing(path) as draft, open(draft, self.mode) as file:
+                    return write_data(file, data, self.mode, path)
+            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+        with gathered(data, self.mode, path) as whole, self.pathmgr.open(path, self.mode) as file:
+            write_data(file, whole, self.mode, path)

@@ -1,13 +1,14 @@
 """Gets past the page that Google Drive shows before a large file."""
 
 import re
+from collections.abc import Callable
 from contextlib import closing
 from email.message import Message
 from email.utils import collapse_rfc2231_value
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlencode, urljoin, urlsplit
 
-from torchdata.datapipes._io.http_client import HttpClient
+from torchdata.datapipes._io.http_client import HttpFile, reply_of
 from torchdata.datapipes._io.redaction import public_name
 from torchdata.datapipes._io.remote_sources import RemoteSource
 
@@ -20,21 +21,22 @@ def is_drive_link(url: str) -> bool:
     return match is not None and match[1].lower() in _HOSTS
 
 
-def open_drive_file(client: HttpClient, url: str) -> tuple[str, RemoteSource]:
+def open_drive_file(file_at: Callable[[str], HttpFile], url: str) -> tuple[str, RemoteSource]:
     """The name and the body of the file behind a download link or a sharing link."""
     target = re.sub(r"/file/d/([\w-]+)[^?#]*\??", r"/uc?export=download&id=\1&", url).removesuffix("&")
-    response = client.get(target)
+    file = file_at(target)
+    response = file.target.call(file.get, {})
     if _file_name(response) is None:
-        target = _confirmed(target, response, _read_page(client, url, response))
-        response = client.get(target)
+        file = file_at(_confirmed(target, response, _read_page(file, url, response)))
+        response = file.target.call(file.get, {})
     name = _file_name(response)
     if name is None:
-        _read_page(client, url, response)
+        _read_page(file, url, response)
         raise RuntimeError(
             f"Google drive link {public_name(url)} gave a page and no file: its headers don't contain "
             "content-disposition with a file name. Check that it is a link to one file, shared with anyone who has it."
         )
-    return name, client.body(target, response)
+    return name, RemoteSource(file, reply_of(response.raw))
 
 
 class _Form(NamedTuple):
@@ -60,8 +62,8 @@ def _download_form(page: str) -> _Form | None:
     return _Form(actions[0], fields) if actions else None
 
 
-def _read_page(client: HttpClient, url: str, response: Any) -> str:
-    with closing(client.body(url, response)) as body:
+def _read_page(file: HttpFile, url: str, response: Any) -> str:
+    with closing(RemoteSource(file, reply_of(response.raw))) as body:
         text = body.pread(_LONGEST_PAGE_BYTES, 0).decode(errors="replace")
     if "Google Drive - Quota exceeded" in text:
         raise RuntimeError(

@@ -9,7 +9,9 @@ from typing import Any
 from torch.utils.data import IterDataPipe, functional_datapipe
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from torchdata.datapipes._io.http_client import HttpClient
+from torchdata.datapipes._io.http_client import HttpFile, new_session
+from torchdata.datapipes._io.per_process import PerProcess
+from torchdata.datapipes._io.remote_sources import RemoteSource
 from torchdata.datapipes._io.source_streams import SourceStream
 from torchdata.datapipes.iter.storage.gdrive import is_drive_link, open_drive_file
 from torchdata.datapipes.iter.storage.opening import DEFAULT_MOST_FAILURES, SkippingOpener
@@ -39,16 +41,18 @@ class _UrlReader(SkippingOpener):
     def _is_on_drive(self, url: str) -> bool:
         raise NotImplementedError
 
-    def _open(self, client: HttpClient, item: Any) -> tuple[Any, StreamWrapper]:
+    def _open(self, file_at: Callable[[str], HttpFile], item: Any) -> tuple[Any, StreamWrapper]:
         # As requests does, take bytes and URL objects too.
         url = item.decode() if isinstance(item, bytes) else str(item)
         if not isinstance(item, (str, bytes)) and not url.lower().startswith(("http://", "https://")):
             raise TypeError(f"{type(self).__name__} needs URLs as strings, but got a {type(item).__name__}.")
-        name, source = open_drive_file(client, url) if self._is_on_drive(url) else (item, client.open(url))
+        is_on_drive = self._is_on_drive(url)
+        name, source = open_drive_file(file_at, url) if is_on_drive else (item, RemoteSource.open(file_at(url)))
         return name, StreamWrapper(SourceStream(source))
 
     def _opener(self) -> Callable[[Any], tuple[Any, StreamWrapper]]:
-        return partial(self._open, HttpClient(self.timeout, self.query_params))
+        options = {**self.query_params, "timeout": self.timeout}
+        return partial(self._open, partial(HttpFile, options=options, session=PerProcess(new_session)))
 
 
 @functional_datapipe("read_from_http")

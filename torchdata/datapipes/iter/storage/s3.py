@@ -9,8 +9,8 @@ from torch.utils.data import IterDataPipe, functional_datapipe
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from torchdata.datapipes._base import T_co
-from torchdata.datapipes._io.remote_sources import block_bytes
-from torchdata.datapipes._io.s3_client import S3Client
+from torchdata.datapipes._io.remote_sources import FIRST_BYTES, RemoteSource
+from torchdata.datapipes._io.s3_client import S3Client, S3File
 from torchdata.datapipes._io.source_streams import SourceStream
 from torchdata.datapipes._optional import require
 from torchdata.datapipes._traits import Traits
@@ -20,8 +20,6 @@ from torchdata.datapipes.iter.storage.opening import DEFAULT_MOST_FAILURES, Skip
 from torchdata.datapipes.utils.lengths import declared_length
 
 _DEFAULT_BUFFER_BYTES = 128 << 20
-# An object up to this size is read at once, so that a shuffle buffer of images holds no connections.
-_SMALL_OBJECT_BYTES = 4 << 20
 
 
 class _S3Stage(ClientStage[T_co]):
@@ -69,9 +67,8 @@ class S3FileLister(_S3Stage[str], sized=False):
 
     def process_items(self, items: Iterable[Any]) -> Iterator[str]:
         for root in items:
-            _, bucket, prefix = split_object_url(root, ("s3",), self, needs_key=False)
-            urls = (f"s3://{bucket}/{key}" for key in self._client().keys(root, bucket, prefix))
-            yield from (url for url in urls if matches(url, self.masks))
+            split_object_url(root, ("s3",), self, needs_key=False)
+            yield from (url for url in self._client().urls(root) if matches(url, self.masks))
 
     def __len__(self) -> int:
         return declared_length(self, self.length)
@@ -112,10 +109,11 @@ class S3FileLoader(_S3Stage[tuple[str, StreamWrapper]], SkippingOpener):
         return self._open
 
     def _open(self, url: Any) -> tuple[Any, StreamWrapper]:
-        _, bucket, key = split_object_url(url, ("s3",), self, needs_key=True)
-        source = self._client().open(url, bucket, key, None if self.multi_part_download is False else block_bytes())
+        split_object_url(url, ("s3",), self, needs_key=True)
+        file = S3File(self._client(), url)
+        source = RemoteSource.open(file, None if self.multi_part_download is False else FIRST_BYTES)
         limit = self.buffer_size or _DEFAULT_BUFFER_BYTES
-        if source.size is not None and source.size <= min(limit, block_bytes() or limit, _SMALL_OBJECT_BYTES):
+        if source.size is not None and source.size <= FIRST_BYTES:
             with closing(source):
                 return url, StreamWrapper(io.BytesIO(source.pread(source.size, 0)))
         return url, StreamWrapper(SourceStream(source, seekable=True, copy_limit=limit))
