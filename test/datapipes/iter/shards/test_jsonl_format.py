@@ -59,7 +59,12 @@ def test_one_row_fetches_little(request):
 @pytest.mark.parametrize("compress", [bytes, gzip.compress])
 @pytest.mark.parametrize(
     ("line", "fault"),
-    [(b'{"a": 1,}', "at column"), (b"[1]", "a list"), (b'{"a": "\xe9"}', "not UTF-8"), (b"[" * 100_000, "recursion")],
+    [
+        (b'{"a": 1,}', "at column"),
+        (b"// a", "with '//"),
+        (b'{"a": "\xe9"}', "not UTF-8"),
+        (b'{"a":' * 100_000, "recursion"),
+    ],
     ids=range(4),
 )
 def test_a_bad_row_names_its_file_and_line(line, fault, compress):

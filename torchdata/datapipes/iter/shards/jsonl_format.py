@@ -130,9 +130,9 @@ class _Parser:
 
     def _row(self, number: int, line: bytes) -> Sample:
         try:
-            if type(row := _decode(line.decode())) is dict:
-                return row
-            fault = f"it is a {type(row).__name__}"
+            if line.startswith(b"{"):
+                return _decode(line.decode())
+            fault = f"it begins with {line[:3].decode(errors='replace')!r}"
         except json.JSONDecodeError as error:
             fault = f"{error.msg.removesuffix(' at')} at column {error.colno}"
         except UnicodeDecodeError:
