@@ -172,7 +172,7 @@ def csv_with_lists_in_a_field():
 
 @program
 def csv_with_longer_rows():
-    # Without `restkey` or `fieldnames` there is a warning, since a title above the header looks the same.
+    # Without `restkey` or `fieldnames` it is an error, since a title above the header looks the same.
     longer = text("x,y\n1,2,3\n").parse_csv_as_dict(restkey=None)
     return list(longer), list(text("1,2\n").parse_csv_as_dict(fieldnames=["x"]))
 

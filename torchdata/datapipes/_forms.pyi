@@ -131,7 +131,7 @@ class IterDataPipe(data.IterDataPipe[_T_co]):
     def in_memory_cache(self, size: float | None = None) -> IterDataPipe[Any]:
         """Keep the items of the first whole pass, and replay them in later ones."""
     def lines_to_paragraphs(self, joiner: Callable[..., Any] = ...) -> IterDataPipe[Any]:
-        """Joins runs of `(path, line)` into `(path, paragraph)`. An empty line or another path ends a
+        """Joins runs of `(path, line)` into `(path, paragraph)`. A blank line or another path ends a
         paragraph."""
     def list_files_by_ais(self, url: str, length: int = -1) -> IterDataPipe[Any]:
         """Yield the URL of every object whose own starts with an input, such as "ais://bucket/folder/",
@@ -231,7 +231,7 @@ class IterDataPipe(data.IterDataPipe[_T_co]):
         skip_lines: int = 0,
         decode: bool = True,
         encoding: str = "utf-8",
-        errors: str = "ignore",
+        errors: str = "strict",
         return_path: bool = False,
         as_tuple: bool = False,
         max_line_length: int | None = None,
@@ -244,7 +244,7 @@ class IterDataPipe(data.IterDataPipe[_T_co]):
         skip_lines: int = 0,
         decode: bool = True,
         encoding: str = "utf-8",
-        errors: str = "ignore",
+        errors: str = "strict",
         return_path: bool = False,
         max_line_length: int | None = None,
         **fmtparams: Any,
@@ -252,7 +252,13 @@ class IterDataPipe(data.IterDataPipe[_T_co]):
         """Yields the rows of each `(path, stream)` as dicts, keyed by that file's header, and closes the
         stream."""
     def parse_json_files(
-        self, *, lines: bool = False, return_path: bool = True, max_line_length: int | None = None, **kwargs: Any
+        self,
+        *,
+        lines: bool = False,
+        return_path: bool = True,
+        max_line_length: int | None = None,
+        encoding: str = "utf-8",
+        **kwargs: Any,
     ) -> IterDataPipe[Any]:
         """Yields `(path, value)` for each `(path, stream)` of JSON, or for each line of JSON Lines, and closes
         the stream."""
@@ -287,7 +293,7 @@ class IterDataPipe(data.IterDataPipe[_T_co]):
         strip_newline: bool = True,
         decode: bool = False,
         encoding: str = "utf-8",
-        errors: str = "ignore",
+        errors: str = "strict",
         return_path: bool = True,
         max_line_length: int | None = None,
     ) -> IterDataPipe[Any]:

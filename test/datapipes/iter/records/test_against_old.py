@@ -18,11 +18,11 @@ for _ in range(200):
         return files(("bytes", io.BytesIO(text.encode())), ("text", io.StringIO(text)))
     skip, flag, other = rng.randrange(2), rng.random() < 0.5, rng.random() < 0.5
     print(ascii(list(source().readlines(skip_lines=skip, strip_newline=flag, decode=other))))
-    print(ascii(list(source().readlines(decode=True).lines_to_paragraphs())))
-    print(ascii(list(source().parse_csv(skip_lines=skip, as_tuple=flag, return_path=other, quoting=csv.QUOTE_NONE))))
+    print(ascii(list(source().readlines(decode=True).map(str.strip, 1).lines_to_paragraphs())))
+    print(ascii(list(source().parse_csv(skip_lines=skip, as_tuple=flag, quoting=csv.QUOTE_NONE, strict=False))))
     text = "h,i\n" + text.replace('"x', ',"x')
-    print(ascii(list(source().parse_csv(return_path=other))))
-    print(ascii(list(source().parse_csv_as_dict(restkey="more"))))
+    print(ascii(list(source().parse_csv(return_path=other, strict=False))))
+    print(ascii(list(source().parse_csv_as_dict(restkey="more", restval=None, strict=False))))
 
 for method, name, data in [
     ("load_from_zip", "./d//a.zip", zip_bytes({"e/": b"", "./e/1.txt": b"1", "é": b""})),

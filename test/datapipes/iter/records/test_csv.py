@@ -3,6 +3,7 @@ import gzip
 import io
 import os
 import random
+from contextlib import suppress
 
 import pytest
 from hypothesis import given as for_all
@@ -20,19 +21,28 @@ def written(rows, **options):
     return out.getvalue()
 
 
-@pytest.mark.filterwarnings("ignore:.*look like rows")
 @for_all(TABLES, st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]), st.integers(1, 7))
 def test_reads_what_csv_writes(rows, encoding, step):
-    assert list(given("a", Trickle(written(rows).encode(encoding), step)).parse_csv()) == rows
+    options = {"strict": True, "encoding": encoding.removesuffix("-sig")}
+    assert list(given("a", Trickle(written(rows).encode(encoding), step)).parse_csv(**options)) == rows
 
 
-@pytest.mark.filterwarnings("ignore:.*look like rows")
+@for_all(TABLES)
+def test_by_default_no_row_is_changed_and_only_empty_ones_are_left_out(rows):
+    rows, found = [["x", "y"], *rows], []
+    with suppress(csv.Error):
+        found += given("a", written(rows).encode()).parse_csv()
+        assert len(found) >= sum(any(field.strip() for field in row) for row in rows)
+    rest = iter(rows)
+    assert all(row in rest for row in found)
+
+
 @for_all(TABLES)
 def test_dicts_are_those_of_dict_reader(rows):
     text = written([["x", "y"], *rows])
     for options in ({"restkey": None, "restval": None}, {"fieldnames": ["p"], "restkey": "more", "restval": "?"}):
         expected = list(csv.DictReader(io.StringIO(text, newline=""), **options))
-        assert list(given("a", text.encode()).parse_csv_as_dict(**options)) == expected
+        assert list(given("a", text.encode()).parse_csv_as_dict(strict=True, **options)) == expected
 
 
 @pytest.mark.parametrize("mode", ["t", "b"])
@@ -42,6 +52,8 @@ def test_dicts_are_those_of_dict_reader(rows):
         b'\xef\xbb\xbf"id",text\r\n1,"a\nb"\r\n',
         b'id,text\r1,"a\nb"',
         b'\n\nid,text\n\n1,"a\nb"\n\n',
+        b',\nid,text\n  \n,\n1,"a\nb"\n,\n',
+        b'id ,text ,,\n1,"a\nb",,\n',
         b'sep=;\r\nid;text\r\n1;"a\nb"\r\n',
     ],
 )
@@ -80,37 +92,53 @@ def test_an_endless_row_is_refused(piece, options):
 
 def test_unclosed_quote_does_not_swallow_the_rest():
     data = b'title\n1,a\n2,"b\n3,c\n'
-    with pytest.raises(csv.Error, match=r"a\.csv, line 3: .*never closed.*QUOTE_NONE"):
+    with pytest.raises(csv.Error, match=r"a\.csv, line 3: .*QUOTE_NONE"):
         list(given("a.csv", data).parse_csv(skip_lines=1))
-    assert list(given("a.csv", data).parse_csv(quoting=csv.QUOTE_NONE))[2:] == [["2", '"b'], ["3", "c"]]
+    assert list(given("a.csv", data).parse_csv(skip_lines=1, quoting=csv.QUOTE_NONE))[1:] == [["2", '"b'], ["3", "c"]]
     assert list(given("a.csv", data).parse_csv(strict=False))[2:] == [["2", "b\n3,c\n"]]
 
 
-@pytest.mark.parametrize("separator", ";\t|")
-def test_other_separator_is_pointed_out(separator):
-    data = f'"x, y"{separator}z\n'.encode()
-    with pytest.warns(UserWarning, match=r"a\.csv.*delimiter="):
-        list(given("a.csv", data).parse_csv(strict=False))
-    assert list(given("a.csv", data).parse_csv(delimiter=separator)) == [["x, y", "z"]]
-    assert len(list(given("a.csv", data).parse_csv(delimiter=",", strict=False))) == 1
+def test_empty_rows_are_skipped_unless_quoted_or_asked_for():
+    data = b'\n1,2\n \n,\n"",""\n'
+    assert list(given("a", data).parse_csv()) == [["1", "2"], ["", ""]]
+    assert list(given("a", data).parse_csv(strict=True)) == [[], ["1", "2"], [" "], ["", ""], ["", ""]]
 
 
-def test_repeated_column_is_pointed_out():
-    with pytest.warns(UserWarning, match=r"a\.csv has several columns named 'x'"):
-        assert list(given("a.csv", b"x,x\n1,2").parse_csv_as_dict()) == [{"x": "2"}]
+@pytest.mark.parametrize("form", ["parse_csv", "parse_csv_as_dict"])
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ('x;y\n1,5;"a, b"\n', {"delimiter": ";"}),
+        ("x\ty\n1,5\ta, b\n", {"delimiter": "\t"}),
+        ("x|y\n1,5|a, b\n", {"delimiter": "|"}),
+        ('Report\nx,y\n"1,5","a, b"\n', {"skip_lines": 1}),
+        ('Report,\n,\nx,y\n"1,5","a, b"\n', {"skip_lines": 1}),
+        ('# Exported: today\n# By: me\nx,y\n"1,5","a, b"\n', {"skip_lines": 2}),
+        ('x, y\n"1,5", "a, b"\n', {"skipinitialspace": True}),
+        ('x,y\n"1,5", "a, b"\n', {"skipinitialspace": True}),
+    ],
+)
+def test_a_file_that_needs_an_argument_names_it_before_a_wrong_row(form, text, options):
+    right = [["x", "y"], ["1,5", "a, b"]] if form == "parse_csv" else [{"x": "1,5", "y": "a, b"}]
+    found = []
+    with pytest.raises(csv.Error, match=rf"a\.csv, line \d.*`{next(iter(options))}"):
+        found += getattr(given("a.csv", text.encode()), form)()
+    assert found == right[: len(found)]
+    assert list(getattr(given("a.csv", text.encode()), form)(**options)) == right
 
 
-@pytest.mark.parametrize("title", [b"Report", b"Report,,"])
-def test_title_above_the_header_is_pointed_out(title):
-    data = title + b"\nx,y,z\n1,2,3\n"
-    with pytest.warns(UserWarning, match=r"a\.csv.*`skip_lines`") as caught:
-        list(given("a.csv", data).parse_csv_as_dict())
-    assert len(caught) == 1
-    assert list(given("a.csv", data).parse_csv_as_dict(skip_lines=1)) == [{"x": "1", "y": "2", "z": "3"}]
-
-
-def test_empty_columns_at_the_end_raise_no_warning():
-    assert list(given("a.csv", b"x,,\n1,,,\n").parse_csv_as_dict()) == [{"x": "1", "": "", None: [""]}]
+@pytest.mark.parametrize(
+    ("data", "problem"),
+    [
+        (b"x,x\n1,2", "line 1: several columns are named 'x'.*`fieldnames`"),
+        (b"Exported,today\nx,y,z\n", "line 2: .*`skip_lines`.*`restkey`"),
+        (b"Exported,today,by,me\nx,y,z\n", "line 2: .*`skip_lines`.*`restval`"),
+        (b"Image,,Text,\nw,x,y,z\n", "line 2: .*`skip_lines`"),
+    ],
+)
+def test_a_header_that_does_not_fit_is_refused(data, problem):
+    with pytest.raises(csv.Error, match=rf"a\.csv, {problem}"):
+        next(iter(given("a.csv", data).parse_csv_as_dict()))
 
 
 def test_registered_dialect():
@@ -140,37 +168,29 @@ def test_stray_quotes_do_not_swallow_the_rows_between_them(delimiter):
         return rows, "".join(delimiter.join(row) + "\n" for row in rows).encode()
 
     rows, data = table('a 5" nail')
-    with pytest.raises(csv.Error, match=r"a\.csv, line 2: a stray quote joins .* next 99 .*QUOTE_NONE"):
+    with pytest.raises(csv.Error, match=r"a\.csv, line 2: .*QUOTE_NONE"):
         list(given("a.csv", data).parse_csv(delimiter=delimiter))
     assert list(given("a.csv", data).parse_csv(delimiter=delimiter, quoting=csv.QUOTE_NONE)) == rows
     assert len(list(given("a.csv", data).parse_csv(delimiter=delimiter, strict=False))) == 2
     # With the second quote at the end of a field, this is valid CSV.
     rows, data = table('a nail of 5"')
-    with pytest.warns(UserWarning, match=r"a\.csv, line 2: quotes join .* next 99 .*QUOTE_NONE"):
+    with pytest.raises(csv.Error, match=r"a\.csv, line 2: quotes join .* next 99.*QUOTE_NONE"):
         list(given("a.csv", data).parse_csv(delimiter=delimiter))
     assert len(list(given("a.csv", data).parse_csv(delimiter=delimiter, strict=True))) == 2
 
 
 @pytest.mark.parametrize(
-    ("text", "problem"),
-    [
-        ('1\t"Sunset\n2\ta nail of 5"\n', "quotes join"),
-        ('"Sunset\na dog\na 5" nail\n', "3 lines are one row"),
-        ('1\t"Sunset" at the pier\n2\t"Dawn" too\n', "loses its quotes"),
-        ('1\t "a\tb"\n', "skipinitialspace"),
-    ],
+    "text", ['1,"Sunset\n2,a nail of 5"\n', '"Sunset\na dog\na 5" nail\n', '1,"Sunset" at the pier\n']
 )
-def test_other_misplaced_quotes_warn_once(text, problem):
-    with pytest.warns(UserWarning, match=rf"a\.tsv, line 1: .*{problem}") as caught:
-        rows = list(given("a.tsv", text.encode()).parse_csv(delimiter="\t"))
-    assert len(caught) == 1
-    assert rows == list(csv.reader(io.StringIO(text), delimiter="\t"))
+def test_other_misplaced_quotes_are_refused(text):
+    with pytest.raises(csv.Error, match=r"a\.csv, line 1: .*QUOTE_NONE"):
+        list(given("a.csv", text.encode()).parse_csv())
 
 
 @pytest.mark.parametrize(
     "field", ["12 Main St,\nSpringfield, IL,\nUSA", "One, two.\n\nThree, four.\nFive; six.", '{\n "a": 1,\n "b": 2\n}']
 )
-def test_ordinary_fields_of_several_lines_raise_no_warning(field):
+def test_ordinary_fields_of_several_lines_are_read(field):
     rows = [["id", "text"], ["1", field], ["2", "a;b|c"], ["3", 'say, "hi"']]
     assert list(given("a.csv", written(rows).encode()).parse_csv()) == rows
 
@@ -181,18 +201,17 @@ def test_ordinary_fields_of_several_lines_raise_no_warning(field):
         "name;price, EUR\ntea;3\nrye;4\n",
         "1,5;2,5\n3,5;4,5\n",
         "\n\nname;price\ntea;3\n",
-        "Export, March\nname;price\ntea;3\n",
+        "Export\nname;price\ntea;3\n",
         "a cat, asleep\t1\na dog\t2\n",
     ],
 )
 @pytest.mark.parametrize("options", [{}, {"dialect": "excel"}])
 def test_a_comma_or_a_title_does_not_hide_another_separator(text, options):
-    with pytest.warns(UserWarning, match=r"a\.csv.*delimiter='(;|\\t)'"):
-        rows = list(given("a.csv", text.encode()).parse_csv(**options))
-    assert rows == list(csv.reader(io.StringIO(text)))
+    with pytest.raises(csv.Error, match=r"a\.csv.*delimiter='(;|\\t)'"):
+        next(iter(given("a.csv", text.encode()).parse_csv(**options)))
 
 
-def test_other_separators_inside_a_column_raise_no_warning():
+def test_other_separators_inside_a_column_are_read():
     rows = [["id", "genres"], *[[str(number), "Drama|Comedy"] for number in range(50)]]
     assert list(given("a.csv", written(rows).encode()).parse_csv()) == rows
 
@@ -209,39 +228,21 @@ def test_a_row_from_a_pipe_arrives_before_the_next_is_written():
     ("data", "what"),
     [
         (gzip.compress(b"a,b\n" * 99), r"gzip.*decompress\(\)"),
-        ("a,b\r\n1,2\r\n".encode("utf-16-le"), "encoding='utf-16-le'"),
-        ("名前,値段\n緑茶,三百\n".encode("utf-16-be"), "encoding='utf-16-be'"),
-        ("名前,値段\n緑茶,三百\n".encode("utf-16-le"), "encoding='utf-16-le'"),
-        ("a,b\n".encode("utf-32-le"), "encoding='utf-32-le'"),
+        ("a,b\r\n1,2\r\n".encode("utf-16-le"), "`encoding=`"),
+        ("名前,値段\n緑茶,三百\n".encode("utf-16-be"), "`encoding=`"),
+        ("名前,値段\n緑茶,三百\n".encode("utf-16-le"), "`encoding=`"),
+        ("a,b\n".encode("utf-32-le"), "`encoding=`"),
         (b"<!DOCTYPE html>\n<title>Sign in</title>", "HTML"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        (random.Random(0).randbytes(5000), "binary data"),
+        (random.Random(0).randbytes(5000), "`encoding=`"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_is_not_a_table_is_named(tmp_path, mode, data, what):
-    with pytest.raises(csv.Error, match=rf"a\.csv .*{what}"):
+    with pytest.raises((csv.Error, UnicodeDecodeError), match=rf"a\.csv.*{what}"):
         list(opened(tmp_path, {"a.csv": data}, mode).parse_csv())
 
 
 def test_unmarked_utf16_is_read_when_declared_and_one_nul_is_data():
     assert list(given("a", "é,b\n".encode("utf-16-le")).parse_csv(encoding="utf-16-le")) == [["é", "b"]]
     assert list(given("a", b"id,name\n1,tea\0\n").readlines(decode=True, return_path=False))[1] == "1,tea\0"
-
-
-def test_a_byte_order_mark_overrides_a_legacy_encoding():
-    for saved in ("utf-8-sig", "utf-16"):
-        assert list(given("a", "é,b\n".encode(saved)).parse_csv(encoding="cp1252")) == [["é", "b"]]
-
-
-@pytest.mark.parametrize(
-    ("data", "problem"),
-    [
-        (b"Exported,today\nx,y,z\n", "skip_lines"),
-        (b"x, y\n1, 2\n", "skipinitialspace=True"),
-        (b"x,y\n1,2\n  \n", "line of spaces"),
-    ],
-)
-def test_dicts_that_are_probably_wrong_are_pointed_out(data, problem):
-    with pytest.warns(UserWarning, match=rf"a\.csv.*{problem}"):
-        list(given("a.csv", data).parse_csv_as_dict())

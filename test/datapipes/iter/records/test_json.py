@@ -12,7 +12,8 @@ from support.archives import Endless, given, opened
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_json_as_people_save_it(tmp_path, options, encoding):
     files = opened(tmp_path, {"a.json": '{\r\n"猫": 1\r\n}\r\n'.encode(encoding)}, **options)
-    assert list(files.parse_json_files()) == [(str(tmp_path / "a.json"), {"猫": 1})]
+    declared = {"encoding": encoding} if options["mode"] == "t" and "8" not in encoding else {}
+    assert list(files.parse_json_files(**declared)) == [(str(tmp_path / "a.json"), {"猫": 1})]
 
 
 def test_options_length_and_closing():
@@ -40,6 +41,12 @@ def test_errors_name_the_file_and_cause(data, error, hint):
         list(given("a.json", data).parse_json_files())
 
 
+def test_encoding_is_obeyed_and_a_limit_on_lines_needs_lines():
+    assert list(given("a", b'"caf\xe9"').parse_json_files(encoding="cp1252")) == [("a", "café")]
+    with pytest.raises(ValueError, match="needs `lines=True`"):
+        given("a", b"1").parse_json_files(max_line_length=5)
+
+
 def test_trailing_comma_is_named():
     with pytest.raises(json.JSONDecodeError, match="trailing comma"):
         list(given("a.json", b"[1,\n]").parse_json_files())
@@ -51,7 +58,8 @@ def test_trailing_comma_is_named():
 def test_json_lines_as_people_save_them(tmp_path, options, encoding, newline):
     text = newline.join(['{"a": "猫\u2028"}', "", "  ", "\ufeff[2]", "null", "", ""])
     pipe = opened(tmp_path, {"a.jsonl": text.encode(encoding)}, **options)
-    assert list(pipe.parse_json_files(lines=True, return_path=False)) == [{"a": "猫\u2028"}, [2], None]
+    pipe = pipe.parse_json_files(lines=True, return_path=False, encoding=encoding.removesuffix("-sig"))
+    assert list(pipe) == [{"a": "猫\u2028"}, [2], None]
 
 
 def test_json_lines_have_paths_and_no_length():
@@ -68,7 +76,7 @@ def test_json_lines_have_paths_and_no_length():
         (b'{\n"a": 1\n}', "lines=False.*line 1"),
         (b"{},\n", "trailing comma"),
         (b"{'a': 1}\n", "double quotes"),
-        (b'"caf\xe9"', r"open_files\(encoding="),
+        (b'"caf\xe9"', "`encoding=`"),
     ],
 )
 def test_errors_in_json_lines_name_the_file_and_line(data, hint):

@@ -29,7 +29,8 @@ def test_text_as_people_save_it(tmp_path, mode, newline, encoding):
         "empty": "".encode(encoding),
     }
     options = {"encoding": "utf-8"} if mode == "t" else {}
-    assert lines(opened(tmp_path, files, mode, **options), decode=True) == LINES * 2
+    declared = {} if encoding.startswith("utf-8") else {"encoding": encoding}
+    assert lines(opened(tmp_path, files, mode, **options), decode=True, **declared) == LINES * 2
 
 
 @pytest.mark.parametrize("newline", [b"\n", b"\r\n", b"\r"])
@@ -57,23 +58,29 @@ def test_skip_lines_applies_to_each_file_and_may_exceed_it(tmp_path):
 
 def test_bytes_of_another_encoding():
     data = "plain\ncafé\nthé".encode("cp1252")
-    with pytest.warns(UnicodeWarning, match=r"a\.txt, at byte 9.*`encoding`") as caught:
-        assert lines(given("a.txt", Trickle(data)), decode=True) == ["plain", "caf", "th"]
-    assert len(caught) == 1
-    with pytest.raises(UnicodeDecodeError, match=r"a\.txt, at byte 9.*`encoding`"):
-        lines(given("a.txt", data), decode=True, errors="strict")
+    with pytest.raises(UnicodeDecodeError, match=r"a\.txt.*`encoding=`"):
+        lines(given("a.txt", data), decode=True)
+    with pytest.raises(ValueError, match="`encoding` needs `decode=True`"):
+        lines(given("a.txt", data), encoding="cp1252")
+    assert lines(given("a.txt", Trickle(data)), decode=True, errors="ignore") == ["plain", "caf", "th"]
     assert lines(given("a.txt", data), decode=True, errors="replace")[1] == "caf\ufffd"
     assert lines(given("a.txt", data), decode=True, encoding="cp1252") == ["plain", "café", "thé"]
 
 
 def test_file_opened_with_the_wrong_encoding(tmp_path):
-    with pytest.raises(UnicodeDecodeError, match=r"a\.txt.*open_files\(encoding="):
-        lines(opened(tmp_path, {"a.txt": b"caf\xe9\n"}, "t", encoding="utf-8"))
+    files = opened(tmp_path, {"a.txt": b"caf\xe9\n"}, "t", encoding="utf-8")
+    with pytest.raises(UnicodeDecodeError, match=r"a\.txt.*`encoding=`"):
+        lines(files)
+    assert lines(files, encoding="cp1252") == ["café"]
+    assert lines(files, errors="replace") == ["caf\ufffd"]
+    assert lines(opened(tmp_path, {"a.txt": b"caf\xe9\n"}, "t", encoding="cp1252")) == ["café"]
 
 
-def test_utf16_is_not_split_as_bytes():
-    with pytest.raises(ValueError, match=r"a\.txt is utf-16.*decode=True"):
-        lines(given("a.txt", "a\nb".encode("utf-16")))
+@pytest.mark.parametrize("decode", [False, True])
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32-le"])
+def test_wide_text_needs_its_encoding(encoding, decode):
+    with pytest.raises(ValueError, match=r"a\.txt.*`encoding=`"):
+        lines(given("a.txt", "a\nb".encode(encoding)), decode=decode)
 
 
 def test_stream_is_closed_after_a_break_and_then_refused():
@@ -98,7 +105,7 @@ def test_bad_arguments_are_refused_when_built():
 
 
 def test_paragraphs(tmp_path):
-    files = opened(tmp_path, {"a": b"\r\n1\r\n2\r\n\r\n\r\n3", "b": b"4\n\n"})
+    files = opened(tmp_path, {"a": b"\r\n1\r\n2\r\n \r\n3", "b": b"4\n\n"})
     a, b = str(tmp_path / "a"), str(tmp_path / "b")
     assert list(files.readlines().lines_to_paragraphs()) == [(a, b"1\n2"), (a, b"3"), (b, b"4")]
     assert list(files.readlines(decode=True).lines_to_paragraphs(" ".join)) == [(a, "1 2"), (a, "3"), (b, "4")]
@@ -137,19 +144,14 @@ def test_the_limit_is_exact_however_the_bytes_arrive(sizes, step):
 
 
 @pytest.mark.parametrize("decode", [False, True])
-def test_a_file_of_cr_lines_may_be_longer_than_the_limit(decode):
-    found = lines(given("a", Trickle(b"abc\r" * 1000, 7)), decode=decode, max_line_length=100)
-    assert found == ["abc" if decode else b"abc"] * 1000
+@pytest.mark.parametrize(
+    ("data", "what"),
+    [(gzip.compress(b"one\n", mtime=0), r"gzip.*decompress\(\)"), (b"version https://git-lfs.github.com/spec/", "LFS")],
+)
+def test_what_is_not_text_is_named(data, what, decode):
+    with pytest.raises(ValueError, match=rf"a\.txt is .*{what}"):
+        lines(given("a.txt", data), decode=decode)
 
 
-def test_what_is_not_text_is_named():
-    packed = gzip.compress(b"one\n", mtime=0)
-    with pytest.raises(ValueError, match=r"a\.gz is gzip.*decompress\(\)"):
-        lines(given("a.gz", packed), decode=True)
-    with pytest.warns(UserWarning, match=r"a\.gz .*gzip"):
-        assert b"".join(lines(given("a.gz", packed), strip_newline=False)) == packed
-    with pytest.raises(ValueError, match="utf-16-le"):
-        lines(given("a", io.StringIO("a\0b\0\n\0")))
-    with pytest.warns(UserWarning, match=r"a\.txt .*HTML"):
-        lines(given("a.txt", b"<html>\n"))
+def test_a_web_page_has_lines():
     assert lines(given("a.html", b"<html>\n")) == [b"<html>"]

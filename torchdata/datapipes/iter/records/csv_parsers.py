@@ -1,20 +1,21 @@
 """CSV files as rows or as dicts."""
 
 import csv
-import sys
-import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import functional_datapipe
 
 from torchdata.datapipes._io.pairs import open_streams
-from torchdata.datapipes._io.redaction import shown
-from torchdata.datapipes.iter.records.csv_rows import dialect_of, read_rows
-from torchdata.datapipes.iter.records.line_stage import LineStage
+from torchdata.datapipes.iter.records.csv_rows import Row, dialect_of, error_at, read_rows
+from torchdata.datapipes.iter.records.text import LineStage
+
+_FIND_HEADER = "If the header is not the first line, pass `skip_lines`. To name the columns, pass `fieldnames`."
 
 
 class _CSVStage(LineStage):
+    _error = csv.Error
     # Entries of `fmtparams` that are for `_records`, not for the dialect.
     _record_options: tuple[str, ...] = ()
 
@@ -25,7 +26,7 @@ class _CSVStage(LineStage):
         skip_lines: int = 0,
         decode: bool = True,
         encoding: str = "utf-8",
-        errors: str = "ignore",
+        errors: str = "strict",
         return_path: bool = False,
         max_line_length: int | None = None,
         **fmtparams: Any,
@@ -36,17 +37,17 @@ class _CSVStage(LineStage):
 
     def _limit(self) -> int:
         # A program that has raised the limit of `csv` expects longer fields.
-        return self.max_line_length or min(max(super()._limit(), csv.field_size_limit()), sys.maxsize - 1)
+        return self.max_line_length or max(super()._limit(), csv.field_size_limit())
 
     def _format(self) -> dict[str, Any]:
         return {name: value for name, value in self.fmtparams.items() if name not in self._record_options}
 
-    def _records(self, path: str, rows: Iterator[list[Any]]) -> Iterator[Any]:
+    def _records(self, path: str, rows: Iterator[Row]) -> Iterator[Any]:
         raise NotImplementedError
 
     def process_items(self, items: Iterable[Any]) -> Iterator[Any]:
         for path, stream in open_streams(self, items, or_lines=True):
-            with self._lines(path, stream, any_end=True, is_parsed=True, error=csv.Error) as lines:
+            with self._lines(path, stream) as lines:
                 rows = read_rows(path, lines, self._format(), self.skip_lines, self._limit())
                 for record in self._records(path, rows):
                     yield (path, record) if self.return_path else record
@@ -61,9 +62,9 @@ class CSVParser(_CSVStage):
     >>> list(files.parse_csv(skip_lines=1, delimiter=";"))
     [['1', 'two\nlines']]
 
-    `fmtparams` are those of `csv.reader`; `decode`, `encoding` and `errors` are as for `LineReader`. An empty line
-    gives `[]`. Stray quotes are an error or a warning, unless `strict` is passed. A row over `max_line_length`
-    characters (2**28 by default) is an error.
+    `fmtparams` are those of `csv.reader`; the other arguments are as for `LineReader`. Empty rows are skipped. Stray
+    quotes, another separator or a title are a `csv.Error` that names the argument to pass. With `strict` given,
+    True or False, the rows are exactly those of `csv.reader`.
     """
 
     def __init__(
@@ -73,7 +74,7 @@ class CSVParser(_CSVStage):
         skip_lines: int = 0,
         decode: bool = True,
         encoding: str = "utf-8",
-        errors: str = "ignore",
+        errors: str = "strict",
         return_path: bool = False,
         as_tuple: bool = False,
         max_line_length: int | None = None,
@@ -91,22 +92,8 @@ class CSVParser(_CSVStage):
         )
         self.as_tuple = as_tuple
 
-    def _records(self, path: str, rows: Iterator[list[Any]]) -> Iterator[Any]:
-        return map(tuple, rows) if self.as_tuple else rows
-
-
-def _warn_of_header(path: str, problem: str) -> None:
-    advice = "If the header is not its first line, pass `skip_lines`. To name the columns yourself, pass `fieldnames`."
-    warnings.warn(f"{shown(path)} {problem}. {advice}", stacklevel=1)
-
-
-def _warn_of_spaced_names(path: str, names: list[Any]) -> None:
-    if len(names) > 1 and all(str(name).startswith(" ") for name in names[1:]):
-        warnings.warn(
-            f"{shown(path)} has a space after each separator, so a column is named {names[1]!r}. "
-            "Pass `skipinitialspace=True`, or `skipinitialspace=False` to keep the spaces.",
-            stacklevel=1,
-        )
+    def _records(self, path: str, rows: Iterator[Row]) -> Iterator[Any]:
+        return (tuple(fields) if self.as_tuple else fields for fields, _, _ in rows)
 
 
 @functional_datapipe("parse_csv_as_dict")
@@ -118,40 +105,40 @@ class CSVDictParser(_CSVStage):
     >>> list(files.parse_csv_as_dict())
     [{'id': '1', 'label': 'cat'}, {'id': '2', 'label': None}]
 
-    `fmtparams` are those of `csv.DictReader`, with `fieldnames`, `restkey` and `restval`. The rest is as for
-    `CSVParser`, except that empty lines are skipped.
+    `fmtparams` are those of `csv.DictReader`. A repeated name is a `csv.Error`. Under the file's own header, so is a
+    longer row without `restkey`, and a shorter first row without `restval`. The rest is as for `CSVParser`.
     """
 
     _record_options = ("fieldnames", "restkey", "restval")
 
-    def _records(self, path: str, rows: Iterator[list[Any]]) -> Iterator[Any]:
+    def _records(self, path: str, rows: Iterator[Row]) -> Iterator[Any]:
         names, restkey, restval = map(self.fmtparams.get, self._record_options)
-        rows = filter(None, rows)
-        names = list(next(rows, []) if names is None else names)
+        keeps_rest = names is not None or "restkey" in self.fmtparams
+        may_be_short = names is not None or "restval" in self.fmtparams
+        rows, number = (row for row in rows if row[0]), self.skip_lines + 1
+        if names is None:
+            names, number, _ = next(rows, ([], number, []))
+            if "strict" not in self.fmtparams:
+                names = [name.strip() if isinstance(name, str) else name for name in names]
+                # Spreadsheets add separators for columns that are no longer used.
+                while names and names[-1] == "":
+                    names.pop()
+        if repeated := [name for name, count in Counter(names).items() if count > 1]:
+            raise error_at(path, number, f"several columns are named {repeated[0]!r}. {_FIND_HEADER}")
         width = len(names)
-        last_column = {name: column for column, name in enumerate(names)}
-        hidden = [column for column, name in enumerate(names) if last_column[name] != column]
-        # Passing one of these options says that rows of other lengths are expected.
-        watch_width = not self.fmtparams.keys() & {"fieldnames", "restkey"}
-        watch_blanks = not self.fmtparams.keys() & {"fieldnames", "restval"}
-        if not self.fmtparams.keys() & {"fieldnames", "skipinitialspace"}:
-            _warn_of_spaced_names(path, names)
-        for row in rows:
-            if len(row) < width:
-                if watch_blanks and len(row) == 1 and str(row[0]).isspace():
-                    watch_blanks = False
-                    advice = "Filter it out, and pass `restval=None` to say that short rows are expected."
-                    warnings.warn(f"{shown(path)} has a line of spaces, which is read as a row. {advice}", stacklevel=1)
-                row += [restval] * (width - len(row))
-            record = dict(zip(names, row, strict=False))
-            if len(row) > width:
-                record[restkey] = row[width:]
-                if watch_width and any(record[restkey]):
-                    watch_width = False
-                    _warn_of_header(
-                        path, "has rows longer than its header; the rest is under the key None, or `restkey`"
-                    )
-            if hidden and (lost := [names[column] for column in hidden if row[column] not in ("", restval)]):
-                hidden = []
-                _warn_of_header(path, f"has several columns named {lost[0]!r}, and only the last is kept")
+        for fields, number, _ in rows:
+            record = dict(zip(names, fields, strict=False))
+            if len(fields) < width:
+                if not may_be_short:
+                    problem = f"the first row has {len(fields)} values for {width} columns. {_FIND_HEADER}"
+                    raise error_at(path, number, f"{problem} To fill short rows, pass `restval`.")
+                record.update(dict.fromkeys(names[len(fields) :], restval))
+            elif len(fields) > width:
+                if keeps_rest:
+                    record[restkey] = fields[width:]
+                elif any(field != "" for field in fields[width:]):
+                    problem = f"the row has {len(fields)} values for {width} columns. {_FIND_HEADER}"
+                    raise error_at(path, number, f"{problem} To keep the extra values, pass `restkey`.")
+            # A row that fits has shown that the header is no title.
+            may_be_short = True
             yield record

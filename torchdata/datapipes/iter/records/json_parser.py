@@ -7,13 +7,11 @@ from typing import Any
 
 from torch.utils.data import functional_datapipe
 
-from torchdata.datapipes._base import Stage
-from torchdata.datapipes._io.encodings import BOM, SAMPLE_BYTES, other_format
 from torchdata.datapipes._io.pairs import open_streams
 from torchdata.datapipes._io.redaction import shown
+from torchdata.datapipes._io.streams import is_text
 from torchdata.datapipes._traits import Traits, same_count
-from torchdata.datapipes.iter.records.line_stage import checked_line_length
-from torchdata.datapipes.iter.records.text import MAX_LINE_LENGTH, TextFile, decoded_as_opened, peek_at_text
+from torchdata.datapipes.iter.records.text import BOM, LineStage, naming_encoding
 from torchdata.datapipes.utils.lengths import input_length, no_length
 
 # JSON's own white space, the marks of files that were joined, and what RFC 7464 and DOS put between and after values.
@@ -37,13 +35,8 @@ def _advice(error: json.JSONDecodeError, *, in_line: bool) -> str:
     return ""
 
 
-def _refuse_other_format(path: str, head: bytes) -> None:
-    if found := other_format(head):
-        raise json.JSONDecodeError(f"{shown(path)} is {found.what}. {found.remedy} No JSON value", "", 0) from None
-
-
 @functional_datapipe("parse_json_files")
-class JsonParser(Stage[Any]):
+class JsonParser(LineStage):
     r"""Yields `(path, value)` for each `(path, stream)` of JSON, or for each line of JSON Lines, and closes the stream.
 
     >>> import io
@@ -54,12 +47,11 @@ class JsonParser(Stage[Any]):
     [{'id': 1}, {'id': 2}]
 
     With `lines=True`, blank lines are skipped, and a line over `max_line_length` characters (2**28 by default) is an
-    error. `kwargs` go to `json.loads`. A binary stream may be UTF-8, or UTF-16 or UTF-32 with a byte-order mark.
+    error. `kwargs` go to `json.loads`. `encoding` is that of the file.
     """
 
     lines = False
     return_path = True
-    max_line_length: int | None = None
 
     def __init__(
         self,
@@ -68,12 +60,13 @@ class JsonParser(Stage[Any]):
         lines: bool = False,
         return_path: bool = True,
         max_line_length: int | None = None,
+        encoding: str = "utf-8",
         **kwargs: Any,
     ) -> None:
-        self.source_datapipe = source_datapipe
+        if max_line_length is not None and not lines:
+            raise ValueError("JsonParser's `max_line_length` needs `lines=True`: otherwise it reads each file whole.")
+        super().__init__(source_datapipe, 0, True, encoding, "strict", return_path, max_line_length)
         self.lines = lines
-        self.return_path = return_path
-        self.max_line_length = checked_line_length(self, max_line_length)
         self.kwargs = kwargs
 
     def declare_traits(self) -> Traits:
@@ -92,23 +85,19 @@ class JsonParser(Stage[Any]):
             raise RecursionError(f"{shown(path)} is nested more deeply than `json` can parse") from None
 
     def _whole(self, path: str, stream: Any) -> Any:
-        with closing(stream), decoded_as_opened(path):
-            head = peek_at_text(stream)
+        with closing(stream), naming_encoding(path):
+            if is_text(stream) or self.encoding != "utf-8":
+                return self._loads(path, self._opened(path, stream).read().removeprefix(BOM))
+            data = stream.read()
             try:
-                data = stream.read()
-                if head is None:
-                    head = data[:SAMPLE_BYTES] if isinstance(data, bytes) else b""
-                return self._loads(path, data.removeprefix(BOM) if isinstance(data, str) else data)
-            except (json.JSONDecodeError, UnicodeDecodeError):
-                _refuse_other_format(path, head or b"")
+                return self._loads(path, data)
+            except ValueError:
+                self._refuse_other_format(path, data)
                 raise
 
     def _by_line(self, path: str, stream: Any) -> Iterator[Any]:
-        file = TextFile(
-            path=path, max_line_length=self.max_line_length or MAX_LINE_LENGTH, is_parsed=True, takes_encoding=False
-        )
-        with closing(stream):
-            for number, line in enumerate(file.lines(stream), 1):
+        with self._lines(path, stream) as lines:
+            for number, line in enumerate(lines, 1):
                 if text := line.strip(_AROUND_A_LINE):
                     yield self._loads(path, text, number)
 

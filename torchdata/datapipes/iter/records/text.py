@@ -1,241 +1,141 @@
-"""Turns text and binary streams into lines of bounded length, whichever way their files were saved."""
+"""Reads streams as lines of bounded length."""
 
 import codecs
-import functools
 import io
-import re
-import warnings
+import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from itertools import chain
+from contextlib import contextmanager
+from functools import partial
+from itertools import islice
 from typing import Any
 
-from torchdata.datapipes._io.encodings import (
-    BOM,
-    SAMPLE_BYTES,
-    is_wide,
-    marked_encoding,
-    other_format,
-    unmarked_encoding,
-)
-from torchdata.datapipes._io.formats import HEAD_BYTES
+from torchdata.datapipes._base import Stage
+from torchdata.datapipes._io.formats import HEAD_BYTES, format_of
 from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes._io.streams import CHUNK_BYTES, is_text, unwrapped
+from torchdata.datapipes.utils.arguments import as_bound, at_least
 
+BOM = "\ufeff"
 MAX_LINE_LENGTH = 1 << 28
-# A file that has CR but no LF in this many characters ends its lines with CR.
-_LF_EXPECTED_WITHIN = 1 << 24
-_CODECS_READERS = (codecs.StreamReader, codecs.StreamReaderWriter)
-_REOPEN = "Open it with the encoding it was saved in, as in `open_files(encoding={!r})`."
-_PASS_ENCODING = "Pass the `encoding` it was saved in, as in `encoding={!r}`."
-_DATA_FILE = re.compile(r"(?i)\.(?:txt|csv|tsv|json|jsonl|ndjson)(?:\?|$)")
+_PASS_ENCODING = "Pass the `encoding=` that it was saved in, such as 'cp1252' or 'utf-16'"
 
 
-def _undecodable(error: UnicodeDecodeError, advice: str) -> UnicodeDecodeError:
-    return UnicodeDecodeError(error.encoding, error.object, error.start, error.end, f"{error.reason} in {advice}")
+class _Raw(io.RawIOBase):
+    """Anything that has `read`, as a file that `io` can buffer."""
 
+    def __init__(self, stream: Any) -> None:
+        # `read1` hands on what a pipe has delivered, without waiting for a full buffer.
+        self._read = stream.read1 if isinstance(unwrapped(stream), io.BufferedReader) else stream.read
 
-def peek_at_text(stream: Any) -> bytes | None:
-    """The first bytes under a text stream, if they can be seen. A byte-order mark among them sets its encoding."""
-    file = unwrapped(stream)
-    if isinstance(file, io.TextIOWrapper) and hasattr(file.buffer, "peek"):
-        # Raised once some of the text has been read, when the start of the file is gone.
-        with suppress(io.UnsupportedOperation):
-            head: bytes = file.buffer.peek(SAMPLE_BYTES)
-            file.reconfigure(encoding=marked_encoding(head, file.encoding) or file.encoding, errors=file.errors)
-            return head
-    return None
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
 
 
 @contextmanager
-def decoded_as_opened(path: object) -> Iterator[None]:
-    """For reading a stream whose encoding was chosen when it was opened."""
+def naming_encoding(path: object) -> Iterator[None]:
+    """Add the file and the remedy to an error in decoding it."""
     try:
         yield
     except UnicodeDecodeError as error:
-        raise _undecodable(error, f"{shown(path)}. {_REOPEN.format('cp1252')}") from None
+        error.reason += f" in {shown(path)}. {_PASS_ENCODING}"
+        raise
 
 
-def _chunks(stream: Any) -> Iterator[bytes]:
-    """The bytes of `stream`. The first chunk is long enough to tell its format, or else holds its first line."""
-    # `read1` hands on what a pipe has delivered, without waiting for a full chunk.
-    read = stream.read1 if isinstance(unwrapped(stream), io.BufferedReader) else stream.read
-    head = b""
-    while len(head) < HEAD_BYTES and (len(head) < 4 or b"\n" not in head or b"\0" in head):
-        if not (chunk := read(CHUNK_BYTES)):
-            break
-        head += chunk
-    yield head
-    while chunk := read(CHUNK_BYTES):
-        yield chunk
+class LineStage(Stage[Any]):
+    """The base of the pipes that read text files."""
 
+    skip_lines = 0
+    decode = True
+    encoding = "utf-8"
+    errors = "strict"
+    max_line_length: int | None = None
+    # As for `open`: "" ends a line at a lone CR too.
+    _newline = ""
+    # The kinds of file that `format_of` knows and this pipe can read.
+    _formats: tuple[str, ...] = ("empty",)
+    _error: type[Exception] = ValueError
 
-def _decode(path: object, chunks: Iterator[bytes], encoding: str, errors: str, advice: str) -> Iterator[str]:
-    # "ignore" starts out strict, so that the first loss is noticed.
-    decoder = codecs.getincrementaldecoder(encoding)("strict" if errors == "ignore" else errors)
-    offset = 0
-    for chunk in chain(chunks, [b""]):
-        offset += len(chunk)
-        state = decoder.getstate()
-        try:
-            text = decoder.decode(chunk, final=not chunk)
-        except UnicodeDecodeError as error:
-            place = f"{shown(path)}, at byte {offset - len(error.object) + error.start}"
-            if errors != "ignore":
-                raise _undecodable(error, f"{place}. {advice}") from None
-            warnings.warn(
-                f"Dropping bytes that are not {encoding} from {place}. {advice}", UnicodeWarning, stacklevel=1
-            )
-            decoder.setstate(state)
-            decoder.errors = errors
-            text = decoder.decode(chunk, final=not chunk)
-        yield text
+    def __init__(
+        self,
+        source_datapipe: Iterable[tuple[str, Any]],
+        skip_lines: int,
+        decode: bool,
+        encoding: str,
+        errors: str,
+        return_path: bool,
+        max_line_length: int | None,
+    ) -> None:
+        name = type(self).__name__
+        self.source_datapipe = source_datapipe
+        self.skip_lines = at_least(0, name, "skip_lines", skip_lines)
+        self.decode = decode
+        self.encoding = codecs.lookup(encoding or "utf-8").name
+        self.errors = errors or "strict"
+        codecs.lookup_error(self.errors)
+        self.return_path = return_path
+        self.max_line_length = None if max_line_length is None else as_bound(name, "max_line_length", max_line_length)
 
+    def _limit(self) -> int:
+        return self.max_line_length or MAX_LINE_LENGTH
 
-def _cr(like: Any) -> Any:
-    return "\r" if isinstance(like, str) else b"\r"
+    def _refuse_other_format(self, path: object, head: bytes) -> None:
+        if (found := format_of(head)) and found.name not in self._formats:
+            raise self._error(f"{shown(path)} is {found.what}. {found.remedy}")
 
-
-def _keep_crlf_together(chunks: Iterable[Any]) -> Iterator[Any]:
-    held = None
-    for chunk in chunks:
-        if held:
-            chunk, held = held + chunk, None
-        if chunk.endswith(_cr(chunk)):
-            chunk, held = chunk[:-1], chunk[-1:]
-        yield chunk
-    if held:
-        yield held
-
-
-def _lines_of(text: Any, any_end: bool) -> list[Any]:
-    if isinstance(text, str):
-        return io.StringIO(text, newline="" if any_end else "\n").readlines()
-    return text.splitlines(keepends=True) if any_end else io.BytesIO(text).readlines()
-
-
-def _is_ended(line: Any, any_end: bool) -> bool:
-    return line[-1:] in (("\n", "\r") if isinstance(line, str) else (b"\n", b"\r"))[: 1 + any_end]
-
-
-def _without_mark(lines: Iterator[Any], mark: Any) -> Iterator[Any]:
-    first = next(lines, mark).removeprefix(mark)
-    return chain([first] if first else [], lines)
-
-
-@dataclass(frozen=True, kw_only=True)
-class TextFile:
-    """How to read one file's lines."""
-
-    path: object
-    decode: bool = True
-    encoding: str = "utf-8"
-    errors: str = "strict"
-    max_line_length: int = MAX_LINE_LENGTH
-    # A lone CR always ends a line, and not only in a file without LF.
-    any_end: bool = False
-    # The lines will be parsed, so a web page or a Git LFS pointer is an error and not a warning.
-    is_parsed: bool = False
-    # Whether the pipe has an `encoding` argument for messages to point to.
-    takes_encoding: bool = True
-    # What is raised for a line that is too long, and for a file that is not text.
-    error: type[Exception] = ValueError
-
-    def lines(self, stream: Any) -> Iterator[Any]:
-        """The lines with their ends, less a byte-order mark. They are bytes if `stream` is binary and not decoded."""
-        if not hasattr(stream, "read"):
-            return (
-                line.decode(self.encoding, self.errors) if self.decode and isinstance(line, bytes) else line
-                for line in stream
-            )
+    def _opened(self, path: object, stream: Any) -> Any:
+        """`stream` as a text file, or as a binary one if it is not to be decoded."""
         if is_text(stream):
-            return _without_mark(self._native_lines(stream), BOM)
-        rest = _chunks(stream)
-        head = next(rest)
-        chunks: Iterator[Any] = filter(None, chain([head], rest))
+            file = unwrapped(stream)
+            if isinstance(file, io.TextIOWrapper):
+                # It keeps the encoding that it was opened with, unless this pipe was given another.
+                if self.encoding != "utf-8" or self.errors != "strict":
+                    file.reconfigure(encoding=None if self.encoding == "utf-8" else self.encoding, errors=self.errors)
+                if hasattr(file.buffer, "peek"):
+                    self._refuse_other_format(path, file.buffer.peek(HEAD_BYTES))
+            return file
+        file = io.BufferedReader(_Raw(stream), CHUNK_BYTES)
+        self._refuse_other_format(path, file.peek(HEAD_BYTES))
         if self.decode:
-            encoding = marked_encoding(head, self.encoding) or self.encoding
-            advice = _PASS_ENCODING if self.takes_encoding else _REOPEN
-            self._check(head, encoding, advice)
-            chunks = _decode(self.path, chunks, encoding, self.errors, advice.format("cp1252"))
-        elif marked := marked_encoding(head):
-            raise self.error(
-                f"{shown(self.path)} is {marked} text, whose lines cannot be found as bytes. Pass `decode=True`."
-            )
-        else:
-            self._check(head, None, "Pass `decode=True, encoding={!r}`.")
-        lines = chain.from_iterable(self._split(chunks, self.any_end))
-        return _without_mark(lines, BOM if self.decode else codecs.BOM_UTF8)
+            return io.TextIOWrapper(file, self.encoding, self.errors, self._newline)
+        if not self.encoding.startswith("utf-8"):
+            raise self._error(f"{shown(path)} is open as bytes, so `encoding` needs `decode=True`.")
+        return file
 
-    def _check(self, head: bytes, encoding: str | None, advice: str) -> None:
-        """Refuse a file that is not text in `encoding`. Where its lines may still be what is wanted, only warn."""
-        if found := other_format(head, encoding or "utf-8"):
-            problem = f"is {found.what}. {found.remedy}"
-            is_error = self.is_parsed or (encoding is not None and not found.is_text)
-            if not is_error and found.is_text and found.name != "git-lfs" and not _DATA_FILE.search(str(self.path)):
-                return
-        elif not is_wide(encoding or "utf-8") and (unmarked := unmarked_encoding(head)):
-            problem = f"looks like {unmarked} text without a byte-order mark. {advice.format(unmarked)}"
-            is_error = encoding is not None
-        else:
-            return
-        if is_error:
-            raise self.error(f"{shown(self.path)} {problem}")
-        warnings.warn(f"{shown(self.path)} is being read as lines, but it {problem}", stacklevel=1)
+    def _all_lines(self, path: object, stream: Any) -> Iterator[Any]:
+        limit = self._limit()
+        lines = self._opened(path, stream) if hasattr(stream, "read") else stream
+        if isinstance(lines, io.IOBase):
+            end = "" if isinstance(lines, io.TextIOBase) else b""
+            lines = iter(partial(lines.readline, min(limit + 1, sys.maxsize)), end)
+        elif self.decode:
+            lines = (line.decode(self.encoding, self.errors) if isinstance(line, bytes) else line for line in lines)
+        for number, line in enumerate(lines, 1):
+            if len(line) > limit:
+                raise self._error(
+                    f"{shown(path)}, line {number}: the line is longer than the limit of {limit} characters. "
+                    "If the file really has such lines, pass a higher `max_line_length`."
+                )
+            if number == 1:
+                mark, nul = (BOM, "\0") if isinstance(line, str) else (codecs.BOM_UTF8, b"\0")
+                # UTF-16 and UTF-32 often pass for UTF-8.
+                if nul in line:
+                    raise self._error(f"{shown(path)} has a NUL in its first line. {_PASS_ENCODING}, and decode it.")
+                if line == mark:
+                    continue
+                line = line.removeprefix(mark)
+            yield line
 
-    def _too_long(self, number: int) -> Exception:
-        return self.error(
-            f"{shown(self.path)}, line {number}: the line is longer than the limit of {self.max_line_length} "
-            "characters. If the file really has such lines, pass a higher `max_line_length`."
-        )
-
-    def _native_lines(self, stream: Any) -> Iterator[str]:
-        limit = self.max_line_length
-        if (head := peek_at_text(stream)) is not None:
-            self._check(head, unwrapped(stream).encoding, _REOPEN)
-        # For the readers in `codecs`, the argument of `readline` is not a limit.
-        is_bounded = hasattr(stream, "readline") and not isinstance(unwrapped(stream), _CODECS_READERS)
-        lines = iter(functools.partial(stream.readline, limit + 1), "") if is_bounded else stream
-        with decoded_as_opened(self.path):
-            for number, line in enumerate(lines, 1):
-                if len(line) > limit:
-                    raise self._too_long(number)
-                if head is None:
-                    self._check(head := line[:SAMPLE_BYTES].encode(errors="replace"), "utf-8", _REOPEN)
-                yield line
-
-    def _split(self, chunks: Iterator[Any], any_end: bool) -> Iterator[list[Any]]:
-        """Lists of whole lines."""
-        limit = self.max_line_length
-        unfinished: list[Any] = []
-        size = count = 0
-        has_cr = False
-        for chunk in filter(None, _keep_crlf_together(chunks) if any_end else chunks):
-            lines = _lines_of(chunk, any_end)
-            rest = None if _is_ended(chunk, any_end) else lines.pop()
-            if lines:
-                if size + len(lines[0]) > limit:
-                    raise self._too_long(count + 1)
-                lines[0] = chunk[:0].join([*unfinished, lines[0]])
-                unfinished, size = [], 0
-                if len(chunk) > limit and max(map(len, lines)) > limit:
-                    sound = next(place for place, line in enumerate(lines) if len(line) > limit)
-                    yield lines[:sound]
-                    raise self._too_long(count + sound + 1)
-                count += len(lines)
-                yield lines
-            if rest:
-                unfinished.append(rest)
-                size += len(rest)
-                has_cr = has_cr or (not count and _cr(rest) in rest[:-1])
-                if has_cr and not count and size > min(limit, _LF_EXPECTED_WITHIN):
-                    yield from self._split(chain(unfinished, chunks), any_end=True)
-                    return
-                if size > limit:
-                    raise self._too_long(count + 1)
-        if unfinished:
-            last = unfinished[0][:0].join(unfinished)
-            unfinished.clear()
-            # A file without a single LF may end its lines with CR, as old Mac programs do.
-            yield _lines_of(last, any_end=True) if not count and _cr(last) in last else [last]
+    @contextmanager
+    def _lines(self, path: object, stream: Any) -> Iterator[Iterator[Any]]:
+        """The lines after the skipped ones, with their ends. The stream is closed with the block."""
+        try:
+            with naming_encoding(path):
+                yield islice(self._all_lines(path, stream), self.skip_lines, None)
+        finally:
+            if hasattr(stream, "close"):
+                stream.close()
