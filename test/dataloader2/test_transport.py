@@ -1,7 +1,9 @@
 """Items arrive as they were yielded, and stay so."""
 
 import io
+import multiprocessing
 import resource
+import sys
 from collections import namedtuple
 
 import numpy
@@ -168,3 +170,31 @@ def test_an_interrupt_in_a_send_lets_no_two_items_share_memory(monkeypatch):
             (sample["tensor"] == index).all() and (sample["array"] == index).all()
             for index, sample in enumerate(list(loader))
         )
+
+
+def test_a_forked_process_keeps_the_items_that_it_was_given():
+    context, children = multiprocessing.get_context("fork"), []
+    go = context.Event()
+
+    def check(sample, index):
+        # With numpy, because torch's threads do not survive a fork.
+        sys.exit(not (go.wait(30) and all((numpy.asarray(value) == index).all() for value in sample.values())))
+
+    def hand_over(sample, index):
+        children.append(context.Process(target=check, args=(sample, index), daemon=True))
+        children[-1].start()
+        assert (sample["tensor"] == index).all()
+
+    with load(numbers(150).map(large), 1) as loader:
+        for index, sample in enumerate(loader):
+            # Later items use the same blocks again.
+            assert all((value == index).all() for value in sample.values())
+            if index % 30 == 5:
+                hand_over(sample, index)
+                sample["array"] += 1
+    hand_over(sample, index)
+    sample["array"] += 1
+    go.set()
+    for child in children:
+        child.join()
+    assert [child.exitcode for child in children] == [0] * 6

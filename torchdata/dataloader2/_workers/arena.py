@@ -4,6 +4,8 @@ It is one sparse file without a name, which both ends map once: no descriptor pe
 crash, and on Linux no share of a container's small /dev/shm.
 """
 
+import ctypes
+import functools
 import mmap
 import os
 import tempfile
@@ -24,6 +26,8 @@ CAPACITY = 16 * 2**30
 _PARTS_OF_LIMIT = 16
 # Of each size, this many free blocks keep their pages.
 _WARM_BLOCKS = 32
+# Python's `mmap` lacks this flag. Linux, macOS and the BSDs agree on it.
+_MAP_FIXED = 0x10
 
 
 class Span(NamedTuple):
@@ -121,17 +125,25 @@ class Writer:
 
 
 class _Lease(weakref.ref[Any]):
-    __slots__ = ("span",)
+    __slots__ = ("is_private", "span")
     span: Span
+    # Whether this process has mapped the block copy-on-write.
+    is_private: bool
 
 
 class Reader:
-    """The receiver's end: lends out blocks, and notes when the last reference to one is gone."""
+    """The receiver's end: lends out blocks, and notes when the last reference to one is gone.
+
+    `file` must stay open until `close`.
+    """
 
     def __init__(self, file: Connection | None) -> None:
+        self._file = file
         self._memory = _mapped(file)
         self._lent: dict[int, _Lease] = {}
         self._dropped: deque[Any] = deque()
+        if self._memory is not None:
+            _readers.add(self)
 
     def __bool__(self) -> bool:
         return self._memory is not None
@@ -141,21 +153,55 @@ class Reader:
         assert self._memory is not None
         owner = numpy.frombuffer(self._memory, numpy.uint8, size, offset)
         # No Python code in the callback, where a KeyboardInterrupt would be swallowed.
-        lease = self._lent[offset] = _Lease(owner, self._dropped.append)
-        lease.span = span
+        lease = _Lease(owner, self._dropped.append)
+        lease.span, lease.is_private = span, False
+        self._lent[offset] = lease
         # numpy would link an array that is made from `owner` straight to the map, and let `owner` go.
         return owner.data
 
     def take_freed(self) -> list[int]:
-        freed = [self._dropped.popleft().span.offset for _ in range(len(self._dropped))]
-        for offset in freed:
-            del self._lent[offset]
-        return freed
+        freed = [self._dropped.popleft() for _ in range(len(self._dropped))]
+        for lease in freed:
+            if lease.is_private:
+                self._remap(lease.span, mmap.MAP_SHARED)
+            del self._lent[lease.span.offset]
+        return [lease.span.offset for lease in freed]
+
+    def _remap(self, span: Span, flags: int) -> bool:
+        """Map a block anew at its address. That is one step, so another thread may be reading it."""
+        # In a forked child, the file is closed.
+        if (memory := self._memory) is None or self._file is None or self._file.closed:
+            return False
+        address = ctypes.c_void_p(numpy.frombuffer(memory, numpy.uint8, 1, span.offset).ctypes.data)
+        size, offset = ctypes.c_size_t(span.size), ctypes.c_int64(span.offset)
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        if _system_mmap()(address, size, access, flags | _MAP_FIXED, self._file.fileno(), offset) != address.value:
+            raise OSError(ctypes.get_errno(), "Cannot map a block of shared memory anew")
+        return True
+
+    def detach(self) -> None:
+        """Before a fork: move the blocks in use to private pages, which the child inherits like any other memory."""
+        for lease in list(self._lent.values()):
+            # Holding the owner keeps another thread from handing the block back meanwhile.
+            if (owner := lease()) is None or lease.is_private:
+                continue
+            lease.is_private = True
+            if self._file and self._remap(lease.span, mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)):
+                # A page follows the file until it has been written to.
+                owner[:: mmap.PAGESIZE] |= 0
+                with mmap.mmap(self._file.fileno(), lease.span.size, offset=lease.span.offset) as shared:
+                    _release_pages(shared, 0, len(shared))
 
     def close(self) -> None:
         """Once the sender is gone. Blocks still in use stay valid, and the map lasts as long as they do."""
-        memory, self._memory = self._memory, None
+        _readers.discard(self)
         self.take_freed()
+        for lease in list(self._lent.values()):
+            # Nobody writes to the file any more, so a later fork needs no copy.
+            if not lease.is_private:
+                with suppress(OSError):
+                    self._remap(lease.span, mmap.MAP_PRIVATE)
+        memory, self._memory = self._memory, None
         # Workers of other loaders may have inherited the map, so dropping it would not free the pages.
         if memory is not None:
             start = 0
@@ -163,3 +209,22 @@ class Reader:
                 _release_pages(memory, start, offset)
                 start = offset + _block_size(size)
             _release_pages(memory, start, len(memory))
+
+
+_readers: weakref.WeakSet[Reader] = weakref.WeakSet()
+
+
+@functools.cache
+def _system_mmap() -> Any:
+    function = ctypes.CDLL(None, use_errno=True).mmap
+    function.restype = ctypes.c_void_p
+    return function
+
+
+def _detach_all() -> None:
+    for reader in list(_readers):
+        reader.detach()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_detach_all)

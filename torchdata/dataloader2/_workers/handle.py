@@ -95,7 +95,7 @@ def stop(handles: list[Handle]) -> None:
     handles = [handle for handle in handles if not handle.is_stopped]
     for handle in handles:
         handle.is_stopped = True
-        handle._end.close()
+        handle._end.socket.close()
         handle._stack_end.close()
     try:
         _join(handles, _EXIT_SECONDS)
@@ -107,6 +107,7 @@ def stop(handles: list[Handle]) -> None:
         for handle in handles:
             handle.replies.clear()
             handle.memory.close()
+            handle._end.close()
             if handle.exit_fd is not None:
                 os.close(handle.exit_fd)
             with suppress(ValueError):  # Not even SIGKILL ends a process that waits for a dead disk.
