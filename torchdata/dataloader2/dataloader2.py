@@ -30,7 +30,6 @@ from torchdata.dataloader2.error import PauseIteration
 from torchdata.dataloader2.graph import DataPipe
 from torchdata.dataloader2.graph.serialization import Snapshot, unwrap
 from torchdata.dataloader2.graph.utils import as_iterable
-from torchdata.dataloader2.linter import _warn_of_mistakes
 from torchdata.dataloader2.random.seed_generator import checked_seed
 from torchdata.dataloader2.reading_service import (
     CheckpointableReadingServiceInterface,
@@ -195,7 +194,6 @@ class DataLoader2(Generic[T_co]):
             for adapter in self.datapipe_adapter_fns:
                 datapipe = adapter(datapipe)
         self._graph = Blueprint(datapipe, save_graph)
-        _warn_of_mistakes(datapipe)
         self.datapipe: Any = self._graph.copy()
         self._phase = _Phase.IDLE
         # At exit, `__del__` may come only after the modules that it needs have been torn down.

@@ -5,21 +5,14 @@ from typing import Any
 
 from torchdata.dataloader2.graph import DataPipe
 from torchdata.dataloader2.graph.sharding import is_sharding_point
-from torchdata.dataloader2.graph.utils import has_method, is_pipe
+from torchdata.dataloader2.graph.utils import has_method
 from torchdata.dataloader2.random.later_passes import is_shuffle
 from torchdata.datapipes._traits import traits_of
-from torchdata.datapipes.iter.items.grouping import warn_of_wrong_group_keys
 from torchdata.datapipes.utils.topology import upstream_of
 
 
 def _is_shuffle(pipe: Any) -> bool:
     return has_method(pipe, "set_seed") and has_method(pipe, "set_shuffle")
-
-
-def _warn_of_mistakes(datapipe: object) -> None:
-    """The checks that hold under any reading service."""
-    if is_pipe(datapipe):
-        warn_of_wrong_group_keys(datapipe)
 
 
 def _check_shuffle_before_sharding(datapipe: DataPipe) -> bool:

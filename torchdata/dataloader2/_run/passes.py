@@ -18,6 +18,7 @@ from torchdata.datapipes._base import Pipe
 from torchdata.datapipes._torch_traits import drop_buffer, reads_by_iterating, unhooked_iter
 from torchdata.datapipes._traits import Traits, traits_of
 from torchdata.datapipes.iter.flow.shared_branches import guard_branch_points
+from torchdata.datapipes.iter.items.grouping import mend_group_keys
 from torchdata.datapipes.utils.topology import upstream_of
 
 
@@ -70,6 +71,7 @@ class Pass:
         self.relays = self.chain.take_relays()
         # A traceback may keep the last pass's iterators alive, and drop them in the middle of this one.
         guard_branch_points(self.pipes)
+        mend_group_keys(self.pipes)
         self._profile = None if profile_as is None else Profile(self.pipes or [datapipe], profile_as)
         self._is_traced = bool(torch.autograd._profiler_enabled())
         self._edges: list[tuple[Any, _Edge]] = []

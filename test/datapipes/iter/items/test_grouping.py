@@ -1,31 +1,15 @@
-import warnings
-
 import pytest
 
+from support.loaders import load
 from torchdata.dataloader2 import DataLoader2
-from torchdata.datapipes.iter import IterableWrapper
+from torchdata.datapipes.iter import Grouper, IterableWrapper
 
 
-def warnings_of(pipe):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        items = list(DataLoader2(pipe))
-    return items, [str(warning.message) for warning in caught if "keep_key" in str(warning.message)]
-
-
-def test_the_loader_warns_exactly_where_torch_gives_a_wrong_key():
-    items, said = warnings_of(IterableWrapper("xxyzz").groupby(str, keep_key=True, buffer_size=3).header(9))
-    assert len(said) == any(key != group[0] for key, group in items)
-
-
-@pytest.mark.parametrize(
-    "group",
-    [
-        lambda pipe: pipe.groupby(str, keep_key=True, buffer_size=None),
-        lambda pipe: pipe.groupby(str, buffer_size=3).map(lambda group: (str(group[0]), group)),
-    ],
-)
-def test_both_remedies_give_the_right_keys(group):
-    items, said = warnings_of(group(IterableWrapper("xxyzz")))
-    assert sorted((key, list(group)) for key, group in items) == [("x", ["x", "x"]), ("y", ["y"]), ("z", ["z", "z"])]
-    assert not said
+@pytest.mark.parametrize("run", [DataLoader2, lambda pipe: load(pipe, 1)], ids=["in process", "worker"])
+@pytest.mark.parametrize("options", [{}, {"group_size": 3, "guaranteed_group_size": 1}])
+def test_each_group_has_its_own_key_also_when_the_buffer_is_full(run, options):
+    letters, options = "xXyzZxwWwy", {"buffer_size": 3, **options}
+    keyed = IterableWrapper(letters).sharding_filter().groupby(str.lower, keep_key=True, **options)
+    expected = [(group[0].lower(), group) for group in IterableWrapper(letters).groupby(str.lower, **options)]
+    assert list(run(keyed)) == list(run(keyed.concat())) == expected
+    assert type(keyed) is Grouper

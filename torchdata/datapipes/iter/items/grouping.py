@@ -1,28 +1,31 @@
-"""Warns of a fault in torch's `groupby`, which this package exports and does not patch."""
+"""Mends a fault of torch's `groupby` in a loader's own copy of a graph. torch's class is not patched.
 
-import functools
-import warnings
+When its buffer is full, `groupby(keep_key=True)` yields the largest group under the key of the latest item.
+"""
+
+from collections.abc import Iterable, Iterator
+from operator import itemgetter
 from typing import Any
 
-from torch.utils.data.datapipes.iter import Grouper, IterableWrapper
+from torch.utils.data.datapipes import iter as pipes
 
-from torchdata.datapipes.utils.topology import upstream_of
-
-
-@functools.cache
-def _gives_wrong_keys() -> bool:
-    groups = Grouper(IterableWrapper("aab"), str, keep_key=True, buffer_size=3)
-    return any(key != group[0] for key, group in groups)
+from torchdata.datapipes._torch_traits import unhooked_iter
 
 
-def warn_of_wrong_group_keys(datapipe: Any) -> None:
-    """When its buffer is full, `groupby(keep_key=True)` yields the largest group under the key of the latest item."""
-    for pipe, _ in upstream_of(datapipe):
-        if isinstance(pipe, Grouper) and pipe.keep_key and pipe.max_buffer_size is not None and _gives_wrong_keys():
-            warnings.warn(
-                f"Once its buffer of {pipe.max_buffer_size} items is full, torch's `groupby(keep_key=True)` gives a "
-                "group the key of another. Leave `keep_key` out and take the key from the group's first item, as in "
-                "`.groupby(key_fn).map(lambda group: (key_fn(group[0]), group))`, or pass `buffer_size=None`.",
-                stacklevel=1,
-            )
-            return
+class Grouper(pipes.Grouper):
+    """Runs torch's code on `(key, item)` pairs, so that each group carries its own key."""
+
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        pairs = ((self.group_key_fn(item), item) for item in self.datapipe)
+        grouper = object.__new__(pipes.Grouper)
+        vars(grouper).update(vars(self), datapipe=pairs, group_key_fn=itemgetter(0), keep_key=False)
+        grouper.reset()
+        for group in unhooked_iter(grouper):
+            yield group[0][0], self.wrapper_class([item for _, item in group])
+
+
+def mend_group_keys(graph: Iterable[Any]) -> None:
+    """Make each `groupby(keep_key=True)` among these pipes give the right keys."""
+    for pipe in graph:
+        if type(pipe) is pipes.Grouper and pipe.keep_key:
+            pipe.__class__ = Grouper
