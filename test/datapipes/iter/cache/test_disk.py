@@ -140,9 +140,44 @@ def test_text(data):
 
 
 @pytest.mark.parametrize(("names", "count"), [(["a"], 2), (["a", "b"], 1)])
-def test_a_path_written_twice_is_a_warning(names, count):
-    with pytest.warns(UserWarning, match="writes same more than once"):
+def test_a_path_written_twice_is_an_error(names, count):
+    with pytest.raises(ValueError, match=r"same .*`filepath_fn`"):
         list(archives(names, lambda _: [("same", b"")] * count))
+
+
+def at_one_path(*inputs, **options):
+    pipe = IterableWrapper(inputs).on_disk_cache(lambda _: "data.csv", **options)
+    return pipe.map(fetch).end_caching(same_filepath_fn=True)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [("train/data.csv", "test/data.csv"), ("s3://b/get?id=1", "s3://b/get?id=2"), ([1], [2])]
+)
+def test_two_inputs_with_one_path_are_refused(first, second, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.delattr(os, "setxattr", raising=False)
+        paths = iter(at_one_path(first, first, second))
+        assert [next(paths), next(paths)] == ["data.csv"] * 2
+        with pytest.raises(ValueError, match=r"data\.csv to two different inputs"):
+            next(paths)
+    os.unlink("data.csv")
+    try:
+        os.setxattr(".", "user.test", b"")
+    except (OSError, AttributeError):
+        pytest.skip("another pipeline is only noticed on a file system with extended attributes")
+    list(at_one_path(first))
+    with pytest.raises(ValueError, match=r"data\.csv to two different inputs"):
+        list(at_one_path(second))
+    assert list(at_one_path(second, hash_dict={"data.csv": hashlib.sha256(str(first).encode()).hexdigest()}))
+
+
+def test_an_input_stays_the_same_when_it_is_signed_anew_or_moved_with_the_cache():
+    assert len(list(at_one_path("https://b/a?Signature=1", "https://me:x@b/a?Signature=2"))) == 2
+    os.mkdir("old")
+    Path("old/a").touch()
+    list(archives([os.path.abspath("old/a")], lambda name: [(f"{name}.txt", b"")], filepath_fn="{}.txt".format))
+    os.rename("old", "new")
+    assert list(archives(["new/a"], refuse, filepath_fn="{}.txt".format)) == ["new/a.txt"]
 
 
 def test_caches_nest():
@@ -192,9 +227,8 @@ def test_a_fork_between_the_ends_works():
     assert [Path(path).read_text() for path in names.zip(copies).end_caching("w")] == ["a", "b"]
 
 
-@pytest.mark.filterwarnings("ignore:end_caching writes")
 def test_a_stage_that_replays_is_an_error():
-    with pytest.raises(RuntimeError, match="did not read the input for b"):
+    with pytest.raises((RuntimeError, ValueError), match=r"did not read the input for b|a/0 to two different"):
         list(archives(["a", "b"], between=lambda pipe: pipe.in_memory_cache()))
     assert not os.path.exists("b.torchdata_list")
 

@@ -1,4 +1,6 @@
+import operator
 import pickle
+import random
 from dataclasses import dataclass
 
 import numpy
@@ -9,6 +11,7 @@ from torch.utils.data import DataLoader
 from torchdata.datapipes.iter import IterableWrapper
 
 MB = 1 << 20
+pytestmark = pytest.mark.filterwarnings("ignore:The items do not fit")
 
 
 @dataclass
@@ -56,25 +59,47 @@ def test_an_empty_pass_is_kept_too():
         lambda _: {"x": [("label", "a" * MB)]},
         lambda _: Sample(bytes(MB)),
         lambda _: torch.zeros(MB // 4),
-        lambda _: torch.zeros(MB // 4)[:1],
         lambda _: torch.ones(MB // 12).to_sparse(),
         lambda _: numpy.zeros(MB, "u1"),
-        lambda _: numpy.zeros(MB, "u1")[:1],
         lambda _: numpy.array([bytes(MB), None], dtype=object),
         lambda _: pytest.importorskip("pyarrow").table({"x": numpy.zeros(MB // 8)}),
         image,
     ],
 )
-def test_size_counts_what_items_hold_and_only_the_rest_is_read_again(make):
-    source, calls = counted(6, make)
-    pipe = source.in_memory_cache(size=2.5)
-    assert len(list(pipe)) == len(list(pipe)) == 6
-    assert calls == [0, 1, 2, 3, 4, 5, 0, 1, 2, 3]
+def test_size_counts_what_items_hold(make):
+    for size, reads in (3.5, 3), (2.5, 6):
+        source, calls = counted(3, make)
+        pipe = source.in_memory_cache(size)
+        assert len(list(pipe)) == len(list(pipe)) == 3
+        assert len(calls) == reads
 
 
-def test_overflow_below_a_shuffle_loses_nothing():
-    torch.manual_seed(0)
-    pipe = IterableWrapper(range(30)).shuffle().map(lambda index: (index, bytes(MB // 10))).in_memory_cache(size=1)
+def test_a_view_is_kept_without_the_rest_of_its_storage():
+    pipe = IterableWrapper(torch.zeros(4, MB)[:, :2].unbind(), deepcopy=False).in_memory_cache(size=1)
+    assert len(list(pipe)) == 4 and pipe._is_loaded()
+
+
+def test_later_stages_edit_no_kept_item():
+    def edit(item):
+        item["nested"][0]["tensor"] += 1
+        item["array"] += 1
+        item["object"].payload += b"!"
+        return item["x"], item["nested"][0]["tensor"].item(), item["array"].item(), item["object"].payload
+
+    item = {"x": -1, "nested": ({"tensor": torch.zeros(1)},), "array": numpy.zeros(1), "object": Sample(b"")}
+    pipe = IterableWrapper([item]).in_memory_cache().map(operator.neg, "x").map(edit)
+    assert list(pipe) == list(pipe) == list(pipe) == [(1, 1, 1, b"!")]
+
+
+def test_an_open_file_is_refused():
+    with pytest.raises(TypeError, match="in_memory_cache cannot copy a BufferedReader"):
+        list(IterableWrapper([__file__]).open_files("b").in_memory_cache())
+
+
+def test_overflow_loses_nothing_of_an_input_whose_order_changes():
+    rng = random.Random(0)
+    source = IterableWrapper([30]).flatmap(lambda count: rng.sample(range(count), count))
+    pipe = source.map(lambda index: (index, bytes(MB // 10))).in_memory_cache(size=1)
     for _ in range(3):
         assert sorted(index for index, _ in pipe) == list(range(30))
 

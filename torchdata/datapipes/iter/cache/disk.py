@@ -1,9 +1,10 @@
 """The end of a stretch of stages whose output is kept on disk."""
 
+import copy
 import math
 import os
-import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -16,6 +17,7 @@ from torchdata.datapipes._traits import traits_of
 from torchdata.datapipes.iter.cache.folder import Filling
 from torchdata.datapipes.iter.cache.holder import OnDiskCacheHolder
 from torchdata.datapipes.iter.cache.locking import LockTimeout
+from torchdata.datapipes.iter.cache.origins import Origins
 from torchdata.datapipes.iter.cache.stretch import cached_stretch, ended_twice
 from torchdata.datapipes.utils.spacing import spaced
 
@@ -74,9 +76,12 @@ class EndOnDiskCacheHolder(Pipe[str]):
         # Found anew in each pass: an attribute would be a second edge in the graph, and stale after an edit of it.
         holder, stages = cached_stretch(self.datapipe, EndOnDiskCacheHolder)
         entries = holder._entries()
-        writers: dict[str, str] = {}
+        # A file with the declared digest is right, whichever input it came from.
+        origins = Origins(checked=holder._hash_dict is None)
         for item in holder.source_datapipe:
             key = holder._key(item)
+            # A copy, because the stages may edit their input.
+            claim = partial(origins.claim, copy.copy(item) if isinstance(item, (dict, list)) else item)
             files = entries.find(key)
             if files is None:
                 try:
@@ -84,18 +89,20 @@ class EndOnDiskCacheHolder(Pipe[str]):
                         files = entries.find(key)
                         if files is None:
                             skipped = _skipped_by(stages)
-                            self._run_stages(holder, item, key, filling, writers)
+                            self._run_stages(holder, item, key, filling, claim)
                             files = filling.publish(complete=_skipped_by(stages) == skipped)
                 except LockTimeout:
                     raise TimeoutError(
                         f"OnDiskCache Exception: another process was still writing {shown_key(key)} after "
                         f"{self.timeout} seconds. If it needs longer, raise the `timeout` of `end_caching`."
                     ) from None
+            for path in files:
+                claim(path)
             # The lock is gone by now, so a slow reader holds nobody up.
             yield from files
 
     def _run_stages(
-        self, holder: OnDiskCacheHolder, item: Any, key: str, filling: Filling, writers: dict[str, str]
+        self, holder: OnDiskCacheHolder, item: Any, key: str, filling: Filling, claim: Callable[[str], bytes]
     ) -> None:
         """Run the stages on `item` alone: if they saw more, one that reads ahead would blur whose file is whose."""
         filepath_fn = holder.filepath_fn if self.same_filepath_fn else self.filepath_fn
@@ -104,13 +111,7 @@ class EndOnDiskCacheHolder(Pipe[str]):
             for output in self.datapipe:
                 target, data = destination(output, filepath_fn, self)
                 path = os.fspath(target)
-                if path in filling or writers.setdefault(path, key) != key:
-                    warnings.warn(
-                        f"end_caching writes {shown_key(path)} more than once, and keeps only the last. "
-                        "Give each file a path of its own with `filepath_fn`.",
-                        stacklevel=1,
-                    )
-                filling.add(path, data, self.mode)
+                filling.add(path, data, self.mode, claim(path))
         finally:
             holder._offered = None
         if not holder._was_read:

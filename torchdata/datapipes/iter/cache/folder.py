@@ -11,8 +11,10 @@ from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from torchdata.datapipes._io.digests import Digests
+from torchdata.datapipes._io.redaction import shown_key
 from torchdata.datapipes._io.writing import Draft, is_draft, write_data
 from torchdata.datapipes.iter.cache.locking import locked
+from torchdata.datapipes.iter.cache.origins import record
 
 _LIST = ".torchdata_list"
 _LOCK = ".torchdata_lock"
@@ -85,11 +87,14 @@ class Filling:
         self._drafts: dict[str, Draft] = {}
         self._journal: IO[bytes] | None = None
 
-    def __contains__(self, path: str) -> bool:
-        return path in self._drafts
-
-    def add(self, path: str, data: Any, mode: str) -> None:
+    def add(self, path: str, data: Any, mode: str, origin: bytes) -> None:
+        if path in self._drafts:
+            raise ValueError(
+                f"end_caching writes {shown_key(path)} more than once, which would lose data. "
+                "Give each file a path of its own with `filepath_fn`."
+            )
         draft = self._write(path, data, mode)
+        record(draft.path, origin)
         if self._digests is not None:
             with open(draft.path, "rb") as file:
                 self._digests.check(path, file)
