@@ -40,3 +40,13 @@ def as_bound(pipe: str, name: str, value: Any, error: type[Exception] = ValueErr
     if isinstance(value, (float, Real)) and float(value) > 0:
         value = sys.maxsize if float(value) >= sys.maxsize else math.ceil(value)
     return at_least(1, pipe, name, value, error)
+
+
+def checked_columns(pipe: str, name: str, value: Any) -> list[Any] | None:
+    """A choice of columns as a list, or None for all."""
+    if isinstance(value, str):
+        raise TypeError(f"{pipe}'s `{name}` must be a list of names, such as [{value!r}].")
+    names = None if value is None else list(value)
+    if names is not None and not 0 < len(names) == len(set(names)):
+        raise ValueError(f"{pipe}'s `{name}` must name at least one column, and each only once, but got {names}.")
+    return names

@@ -1,4 +1,5 @@
 import collections
+import datetime
 import functools
 
 import numpy as np
@@ -12,6 +13,7 @@ pa = pytest.importorskip("pyarrow")
 pq = pytest.importorskip("pyarrow.parquet")
 
 Row = collections.namedtuple("Row", ["y", "x"])
+NOON = datetime.datetime(2020, 1, 1, 12, microsecond=5)
 TYPES = {"x": pa.int8(), "y": pa.string()}
 TABLE = pa.table({"x": [1, 2, 300], "y": ["a", "b", "c"], "p": [{"u": 1, "v": 2}] * 3})
 
@@ -64,6 +66,13 @@ def test_tensors_and_arrays_become_lists():
         ([1.5], {"dtype": {"x": pa.int8()}}, "does not fit int8"),
         ([np.float32(1.5)], {"dtype": {"x": pa.int8()}}, "does not fit int8"),
         ([[[1.5]]], {"dtype": {"x": pa.list_(pa.int8())}}, "does not fit list"),
+        ([{"x": {"k": 1.5}}], {"dtype": {"x": pa.map_(pa.string(), pa.int8())}}, "1.5"),
+        ([{"x": [("k", 1.5)]}], {"dtype": {"x": pa.map_(pa.string(), pa.int8())}}, "1.5"),
+        ([{"p": (1.5, "a")}], {"dtype": {"p": pa.struct(TYPES)}}, "1.5"),
+        ([{"p": [{"x": 1, "z": 2}]}], {"dtype": {"p": pa.list_(pa.struct(TYPES))}}, "'z'"),
+        ([2**63, 1.5], {"dtype": {"x": pa.uint64()}}, "1.5"),
+        ([NOON], {"dtype": {"x": pa.timestamp("s")}}, "does not fit timestamp"),
+        ([NOON], {"dtype": {"x": pa.date32()}}, "does not fit date"),
     ],
 )
 def test_rows_that_do_not_fit(rows, options, message):
@@ -71,7 +80,18 @@ def test_rows_that_do_not_fit(rows, options, message):
         frames(rows, **options)
 
 
-@pytest.mark.parametrize("options", [{"dataframe_size": 0}, {"device": "cuda"}, {"dtype": int}, {"columns": "x"}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dataframe_size": 0},
+        {"device": "cuda"},
+        {"dtype": int},
+        {"columns": "x"},
+        {"columns": []},
+        {"dtype": {}},
+        {"dtype": TYPES, "dtype_generator": dict},
+    ],
+)
 def test_bad_arguments_are_refused_when_built(options):
     with pytest.raises((TypeError, ValueError), match=f"`{next(iter(options))}`"):
         IterableWrapper([]).dataframe(**options)
@@ -91,6 +111,41 @@ def test_parquet_columns_and_dtype(path):
         loaded(path, dtype=TYPES)
     with pytest.raises(ValueError, match=r"a\.parquet has no column 'z'"):
         loaded(path, columns=["x", "z"])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dtype": {"p": pa.struct({"u": pa.int8()})}}, r"fields are \['u', 'v'\]"),
+        ({"dtype": {"p": pa.struct(dict.fromkeys("uvw", pa.int8()))}}, r"fields are \['u', 'v'\]"),
+        ({"dtype": {"l": pa.list_(pa.struct({"u": pa.int8()}))}}, r"fields are \['u', 'v'\]"),
+        ({"dtype": {"p.u": pa.int8()}}, "no column 'p.u'"),
+        ({"dtype": {"a.b": pa.bool_()}}, "would be cut"),
+        ({"dtype": {"t": pa.date32()}}, "does not fit date"),
+        ({"columns": ["a"]}, "no column 'a'"),
+    ],
+)
+def test_parquet_loses_no_value_to_a_cast_or_a_name(path, options, message):
+    point = {"u": 1, "v": 2}
+    pq.write_table(pa.table({"p": [point], "l": [[point]], "a.b": [0.5], "t": [NOON]}), path)
+    with pytest.raises(ValueError, match=message):
+        loaded(path, **options)
+    assert loaded(path, dtype={"p": pa.struct(dict.fromkeys("uv", pa.int8()))})[0].to_pylist() == [{"p": point}]
+
+
+def test_a_row_group_that_pyarrow_cannot_read_at_once(path, monkeypatch):
+    """The real limit is 2 GiB in one nested column. Here it is five rows."""
+    table, real = pa.table({"p": [{"u": number} for number in range(100)]}), pq.ParquetFile.iter_batches
+    pq.write_table(table, path)
+
+    def limited(file, size, *arguments):
+        if size > 5:
+            raise pa.ArrowNotImplementedError("Nested data conversions not implemented for chunked array outputs")
+        return real(file, size, *arguments)
+
+    monkeypatch.setattr(pq.ParquetFile, "iter_batches", limited)
+    monkeypatch.setattr(pq.ParquetFile, "read_row_group", lambda file, *_, **__: limited(file, 100))
+    assert loaded(path) == [table]
 
 
 def test_damaged_parquet(path):

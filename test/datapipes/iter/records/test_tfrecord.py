@@ -143,3 +143,9 @@ def test_a_bare_stream_can_be_rewound_for_another_pass():
     assert list(pipe) == [{"x": [b"1"]}]
     stream.seek(0)
     assert list(pipe) == [{"x": [b"1"]}]
+
+
+@pytest.mark.parametrize(("value", "dtype"), [(1.5, torch.int64), (300, torch.uint8)])
+def test_a_spec_cuts_no_value(value, dtype):
+    with pytest.raises(RuntimeError, match=r"'x' does not fit .* fraction"):
+        list(given("a", tfrecord_bytes(example({"x": [value]}))).load_from_tfrecord(spec={"x": (None, dtype)}))

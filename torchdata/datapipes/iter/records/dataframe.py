@@ -53,6 +53,8 @@ class DataFrameMaker(Stage[Any]):
     ) -> None:
         check_arguments("DataFrameMaker", dtype, columns, device)
         check_callable("DataFrameMaker", "dtype_generator", dtype_generator, optional=True)
+        if dtype is not None and dtype_generator is not None:
+            raise ValueError("DataFrameMaker takes `dtype` or `dtype_generator`, but not both.")
         self.source_dp = source_dp
         self.dataframe_size = at_least(1, "DataFrameMaker", "dataframe_size", dataframe_size)
         self.dtype = dtype

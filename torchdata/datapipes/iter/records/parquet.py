@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from torch.utils.data import functional_datapipe
@@ -12,6 +13,22 @@ from torchdata.datapipes._io.pairs import open_streams
 from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes._io.seeking import random_access
 from torchdata.datapipes.iter.records.tables import arrow, check_arguments, chosen_columns, table_of
+
+
+def read_row_group(file: Any, index: int, columns: list[str] | None, use_threads: bool = False) -> Any:
+    """One row group of a `ParquetFile` as a table, however large it is."""
+    pa = arrow()
+    with suppress(pa.ArrowNotImplementedError, pa.ArrowCapacityError):
+        return file.read_row_group(index, columns=columns, use_threads=use_threads)
+    # pyarrow reads at most 2 GiB of a nested column at once. The file does not say how large the values are unpacked.
+    rows = file.metadata.row_group(index).num_rows
+    while True:
+        rows = max(rows // 8, 1)
+        try:
+            return pa.Table.from_batches(file.iter_batches(rows, [index], columns, use_threads))
+        except (pa.ArrowNotImplementedError, pa.ArrowCapacityError):
+            if rows == 1:
+                raise
 
 
 @functional_datapipe("load_parquet_as_df")
@@ -51,15 +68,16 @@ class ParquetDataFrameLoader(Stage[Any]):
         with file:
             # pyarrow passes over names that it does not know. One may also lead into a struct, as "point.x" does.
             present = file.schema_arrow.names
-            leaves = [f"{column.path}." for column in file.schema]
+            paths = file.reader.column_paths
+            known = {".".join(path[:depth]) for path in paths for depth in range(1, len(path) + 1)}
             for name in names or ():
-                if name not in present and not any(leaf.startswith(f"{name}.") for leaf in leaves):
+                if name not in (present if name in fields else known):
                     raise ValueError(
                         f"{shown(path)} has no column {name!r}. Choose `columns` or `dtype` from {present}."
                     )
             for index in range(file.num_row_groups):
                 with naming(path):
-                    table = file.read_row_group(index, columns=names, use_threads=self.use_threads)
+                    table = read_row_group(file, index, names, self.use_threads)
                 if fields:
                     table = table_of(zip(table.column_names, table.columns, strict=True), fields, shown(path))
                 yield table

@@ -88,7 +88,10 @@ def _conform(value: Any, shape: Any, dtype: Any) -> Any:
     if isinstance(dtype, torch.dtype) or (shape is not None and any(map(torch.is_tensor, steps))):
         tensor = _as_tensor(value)
         tensor = tensor if shape is None else tensor.reshape(shape)
-        return tensor.to(dtype) if isinstance(dtype, torch.dtype) else tensor
+        cast = tensor.to(dtype) if isinstance(dtype, torch.dtype) else tensor
+        if not (cast.is_floating_point() or cast.is_complex() or cast.to(tensor.dtype).equal(tensor)):
+            raise ValueError("it has a fraction, or a value out of that type's range")
+        return cast
     if shape is None:
         return value
     flat = [item for step in steps for item in (step if isinstance(step, list) else [step])]
