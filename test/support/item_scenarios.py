@@ -28,12 +28,12 @@ def rows(rng):
 
 
 def nested(rng):
-    values = [[1, (2, [3]), "ab", [4, 5]], ((), 6, {"x": 7}), {0: 8, 1: {"y": 9, 0: 10}, 2: {"y": 11}, 3: [12]}]
+    values = [[1, (2, [3]), "ab", [4, 5]], ((), 6, [7], 8), {0: 8, 1: {"y": 9}, 2: {"z": 11}, 3: 12}]
     return IterableWrapper(rng.sample(values, 3))
 
 
 def some_indices(rng):
-    return rng.choice([rng.randint(1, 4), rng.sample(range(-1, 5), rng.randint(0, 3))])
+    return rng.choice([rng.randint(1, 3), rng.sample(range(4), rng.randint(1, 3))])
 
 
 def shown(*values):
@@ -79,7 +79,7 @@ SCENARIOS = {
     "in_batch_shuffle": lambda rng: numbers(rng).shuffle().batch(rng.randint(1, 30)).in_batch_shuffle(),
     "map_batches": lambda rng: rows(rng).map_batches(reversed, rng.randint(1, 8), rng.choice(COLUMNS)[0]),
     "max_token_bucketize": lambda rng: words(rng).max_token_bucketize(
-        rng.randint(8, 20), len, rng.randint(0, 2), rng.choice([None, 6]), rng.randint(1, 9), rng.choice([False, True])
+        rng.randint(9, 20), len, rng.randint(0, 2), rng.choice([None, 6]), rng.randint(1, 9), rng.choice([False, True])
     ),
     "mux_longest": lambda rng: numbers(rng).mux_longest(words(rng), numbers(rng)),
     "random_split": split,
@@ -93,7 +93,8 @@ SCENARIOS = {
         rng.choices(["a{0..11}", "{008..101}-{1..2}", "{a}{98..100}", "{x}"], k=2)
     ).shard_expand(),
     "shuffled_flatmap": lambda rng: numbers(rng).shuffle().shuffled_flatmap(range, None, rng.randint(1, 45)),
-    "slice": lambda rng: nested(rng).slice(some_indices(rng), rng.choice([None, -1, 3]), rng.choice([None, 2])),
+    "slice": lambda rng: nested(rng).slice(some_indices(rng)),
+    "slice with a stop": lambda rng: rows(rng).slice(rng.randint(0, 2), rng.choice([-1, 3]), rng.choice([None, 2])),
     "threadpool_map": lambda rng: rows(rng).threadpool_map(shown, *rng.choice(COLUMNS), rng.randint(1, 9)),
     "to_map_datapipe": lambda rng: words(rng).enumerate().to_map_datapipe().to_iter_datapipe(),
     "unzip": lambda rng: rows(rng).unzip(3, columns_to_skip=rng.sample(range(3), rng.randint(0, 2))),

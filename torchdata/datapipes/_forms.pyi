@@ -129,7 +129,7 @@ class IterDataPipe(data.IterDataPipe[_T_co]):
     def in_batch_shuffle(self) -> IterDataPipe[Any]:
         """Shuffle the items within each batch. The batches keep their order."""
     def in_memory_cache(self, size: float | None = None) -> IterDataPipe[Any]:
-        """Keep the items of the first whole pass, and replay them in later ones."""
+        """Keep the items of the first whole pass, and replay copies of them in later ones."""
     def lines_to_paragraphs(self, joiner: Callable[..., Any] = ...) -> IterDataPipe[Any]:
         """Joins runs of `(path, line)` into `(path, paragraph)`. A blank line or another path ends a
         paragraph."""
@@ -409,7 +409,7 @@ class MapDataPipe(data.MapDataPipe[_T_co]):
     @_as_in(data.MapDataPipe.zip)
     def zip(self) -> MapDataPipe[Any]: ...
     def in_memory_cache(self) -> MapDataPipe[Any]:
-        """Read each index of the source once, and from then on return the same object."""
+        """Read each index of the source once, and from then on return copies of that value."""
     def to_iter_datapipe(self, indices: Iterable[Any] | None = None) -> IterDataPipe[Any]:
         """Yield a map-style pipe's values at `indices`, by default 0 to its length (`to_iter_datapipe`)."""
     def unzip(self, sequence_length: int, columns_to_skip: Sequence[int] | None = None) -> list[MapDataPipe[Any]]:

@@ -24,11 +24,16 @@ def test_the_length_of_an_unsized_source_costs_one_warning():
     assert len(caught) == 1
 
 
-def test_duplicate_keys_cost_one_warning():
-    pipe = IterableWrapper([(number % 2, number) for number in range(10)]).to_map_datapipe()
-    with pytest.warns(UserWarning, match="Found duplicate key") as caught:
-        assert (pipe[0], len(pipe)) == (8, 2)
-    assert len(caught) == 1
+def test_a_duplicate_key_is_an_error():
+    with pytest.raises(ValueError, match="Found duplicate key 1"):
+        IterableWrapper([(1, "a"), (1, "b")]).to_map_datapipe()[1]
+
+
+def test_later_stages_edit_no_kept_value():
+    pipe = SequenceWrapper([{"x": 1}]).to_iter_datapipe().map(str, "x").map(repr, "x")
+    assert list(pipe) == list(pipe) == [{"x": "'1'"}]
+    cached = SequenceWrapper(["ab"]).map(list).in_memory_cache().map(list.pop)
+    assert cached[0] == cached[0] == "b"
 
 
 @pytest.mark.parametrize(
@@ -53,9 +58,7 @@ def test_a_failed_load_is_neither_the_end_of_the_data_nor_kept(error):
     assert list(pipe) == ["a", "b"]
 
 
-@pytest.mark.parametrize(
-    ("indices", "expected"), [([], list("abc")), (numpy.array([2, 0]), ["c", "a"]), (None, list("abc"))]
-)
+@pytest.mark.parametrize(("indices", "expected"), [([], []), (numpy.array([2, 0]), ["c", "a"]), (None, list("abc"))])
 def test_indices_to_iterate_over(indices, expected):
     pipe = SequenceWrapper("abc").to_iter_datapipe(indices)
     assert (len(pipe), list(pipe)) == (len(expected), expected)

@@ -38,9 +38,8 @@ def test_a_loaded_map_knows_its_length():
     assert known_length(pipe) == 2
 
 
-def test_len_guesses_again_after_a_refusal():
-    pipe = Counting().header(5)
-    with pytest.raises(TypeError, match="set_length"):
+def test_len_reads_the_source_again_after_a_refusal():
+    pipe = Counting(["ab", "c"]).set_length(2).shuffled_flatmap()
+    with pytest.raises(TypeError, match="has to read its source"):
         known_length(pipe)
-    with pytest.warns(UserWarning, match="inferred"):
-        assert len(pipe) == 5
+    assert len(pipe) == 3

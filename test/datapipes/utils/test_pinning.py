@@ -25,6 +25,19 @@ def test_containers_keep_their_types():
     assert (type(pinned), type(pinned["a"])) == (OrderedDict, Pair)
 
 
+@pytest.mark.parametrize(
+    ("method", "passed"),
+    [
+        (lambda self, *names: names, ()),
+        (lambda self, num_threads=None: num_threads, None),
+        (lambda self, device=None: device, 0),
+        (lambda self, where: where, 0),
+    ],
+)
+def test_only_a_method_that_asks_for_the_device_gets_it(method, passed):
+    assert pin_memory_fn(type("Batch", (), {"pin_memory": method})(), 0) == passed
+
+
 class Frozen(Mapping):
     def __init__(self, *, fields):
         self.fields = fields

@@ -8,16 +8,17 @@ from torch.utils.data import MapDataPipe, functional_datapipe
 from torchdata.datapipes._base import MapPipe, T_co
 from torchdata.datapipes._traits import Traits
 from torchdata.datapipes.utils.lengths import input_length
+from torchdata.datapipes.utils.snapshot import snapshot
 
 
 @functional_datapipe("in_memory_cache")
 class InMemoryCacheHolder(MapPipe[T_co]):
-    """Read each index of the source once, and from then on return the same object.
+    """Read each index of the source once, and from then on return copies of that value.
 
     >>> from torchdata.datapipes.map import SequenceWrapper
-    >>> cached = SequenceWrapper(["ab", "cd"]).map(list).in_memory_cache()
-    >>> cached[0] is cached[0]
-    True
+    >>> cached = SequenceWrapper(["ab", "cd"]).map(print).in_memory_cache()
+    >>> values = cached[0], cached[0]
+    ab
 
     The cache has no size limit. It is not pickled, so each worker fills its own.
     """
@@ -33,12 +34,12 @@ class InMemoryCacheHolder(MapPipe[T_co]):
         return {}
 
     def declare_traits(self) -> Traits:
-        return Traits(repeats=True, settings={})
+        return Traits(settings={})
 
     def __getitem__(self, index: Any) -> T_co:
         if index not in self.cache:
-            self.cache[index] = self.source_dp[index]
-        return self.cache[index]
+            self.cache[index] = snapshot(self.source_dp[index])
+        return snapshot(self.cache[index])
 
     def __len__(self) -> int:
         return input_length(self, self.source_dp)

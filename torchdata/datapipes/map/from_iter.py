@@ -21,8 +21,8 @@ class IterToMapConverter(MapPipe[Any]):
     >>> IterableWrapper([("a", 1), ("b", 2)]).to_map_datapipe()["b"]
     2
 
-    `key_value_fn` turns an item into a pair. The first lookup loads the whole source into memory. Of equal keys the
-    last wins, with a warning. A missing key is an IndexError.
+    `key_value_fn` turns an item into a pair. The first lookup loads the whole source into memory. A repeated key is
+    a ValueError, and a missing key is an IndexError.
     """
 
     _run_state = ("_map",)
@@ -45,14 +45,12 @@ class IterToMapConverter(MapPipe[Any]):
 
     def _read(self) -> dict[Any, Any]:
         values = {}
-        warned = False
         for item in self.datapipe:
             key, value = self._pair(item)
-            if not warned and key in values:
-                warned = True
-                warnings.warn(
-                    f"Found duplicate key {shown_key(key)!r}; to_map_datapipe keeps each key's last value.",
-                    stacklevel=2,
+            if key in values:
+                raise ValueError(
+                    f"Found duplicate key {shown_key(key)!r} in to_map_datapipe, which would lose a value. Make the "
+                    "keys unique with `key_value_fn`, or keep the last of each with `SequenceWrapper(dict(pairs))`."
                 )
             values[key] = value
         return values

@@ -16,13 +16,13 @@ def pin_memory_fn(data: Any, device: Any = None) -> Any:
 
     Mutable mappings and sequences are copied, with their attributes. Others are built anew from their contents, or
     become dicts and lists if that fails. A tensor is pinned for the current accelerator; `device` is only passed to
-    other objects' `pin_memory` methods.
+    other objects' `pin_memory` methods that ask for one.
     """
     if isinstance(data, torch.Tensor):
         return data.pin_memory()
     if hasattr(data, "pin_memory"):
         # torch's DataLoader calls this method without a device, so many classes take none.
-        return data.pin_memory(device) if _takes_argument(data.pin_memory) else data.pin_memory()
+        return data.pin_memory(device) if _takes_device(data.pin_memory) else data.pin_memory()
     if isinstance(data, Mapping):
         return _rebuilt(data, {key: pin_memory_fn(value, device) for key, value in data.items()})
     if isinstance(data, Sequence) and not isinstance(data, (str, bytes, bytearray, memoryview, range)):
@@ -30,12 +30,14 @@ def pin_memory_fn(data: Any, device: Any = None) -> Any:
     return data
 
 
-def _takes_argument(method: Callable[..., Any]) -> bool:
+def _takes_device(method: Callable[..., Any]) -> bool:
+    """An optional argument may mean anything: PyTorch Geometric's are the names of the fields to pin."""
     try:
-        inspect.signature(method).bind(None)
-    except (TypeError, ValueError):
+        first = next(iter(inspect.signature(method).parameters.values()))
+    except (TypeError, ValueError, StopIteration):
         return False
-    return True
+    is_positional = first.kind in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD)
+    return is_positional and (first.name == "device" or first.default is first.empty)
 
 
 def _rebuilt(original: Any, contents: Any) -> Any:

@@ -57,6 +57,11 @@ def test_one_column_needs_no_buffer():
     assert list(odd) == list(range(1, 20, 2))
 
 
+def test_a_column_to_skip_may_count_from_the_end():
+    (even,) = pairs().unzip(2, columns_to_skip=[-1])
+    assert list(even) == list(range(0, 20, 2))
+
+
 def test_a_short_item_is_an_error():
     with pytest.raises(IndexError, match="without a column 2"):
         list(pairs().unzip(3)[2])

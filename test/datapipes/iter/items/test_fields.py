@@ -10,31 +10,42 @@ def one(item):
 
 
 @pytest.mark.parametrize(
-    ("pipe", "expected", "warning"),
+    ("pipe", "expected"),
     [
-        (one((1, 2)).drop([0, 5]), (2,), r"ignores \[5\]"),
-        (one((1, 2)).drop(-1), (1, 2), "counted from 0"),
-        (one([1, 2]).drop("a"), [1, 2], r"ignores \['a'\]"),
-        (one({"a": 1}).slice(["a", "b"]), {"a": 1}, r"ignores \['b'\]"),
-        (one({"a": 1}).slice(0), {"a": 1}, "not one of its keys"),
-        (one(7).drop(0), 7, "leaves this int"),
-        (one(7).flatten(), 7, "leaves this int"),
-        (one({"a": {"b": 1}, "b": 2}).flatten(), {"b": 2}, "'b' twice"),
-        (one({"a": {"c": 1}, "b": {"c": 2}}).flatten(), {"c": 2}, "'c' twice"),
+        (one((1, 2, 3)).drop(-1), (1, 2)),
+        (one({-1: "a", 0: "b"}).drop(-1), {0: "b"}),
+        (one([1, 2, 3]).slice([0, -1]), [1, 3]),
+        (one([1, 2]).slice([]), []),
+        (one(((1, 2), (3, 4))).flatten(0), (1, 2, (3, 4))),
+        (one(((1, 2), (3, 4))).flatten(-1), ((1, 2), 3, 4)),
+        (one(((1, 2),)).flatten([]), ((1, 2),)),
+        (one({"": {"a": 1}, "b": {"c": 2}}).flatten(""), {"a": 1, "b": {"c": 2}}),
     ],
 )
-def test_what_cannot_be_done_is_a_warning(pipe, expected, warning):
-    with pytest.warns(UserWarning, match=warning):
-        assert list(pipe) == [expected]
+def test_a_selection_is_obeyed(pipe, expected):
+    assert list(pipe) == [expected]
 
 
-def test_slice_warns_of_arguments_that_it_ignores():
-    with pytest.warns(UserWarning, match="ignores `stop`"):
-        one((1, 2)).slice([0], 1)
-
-
-def test_flatten_takes_the_first_position_in_a_list():
-    assert list(one(((1, 2), (3, 4))).flatten([0])) == [(1, 2, (3, 4))]
+@pytest.mark.parametrize(
+    ("pipe", "message"),
+    [
+        (one((1, 2)).drop([0, 5]), r"given \[5\].*2 positions"),
+        (one((1, 2)).drop(-3), r"given \[-3\]"),
+        (one([1, 2]).drop("a"), r"given \['a'\]"),
+        (one({"a": 1}).slice(["a", "b"]), r"given \['b'\].*keys \['a'\]"),
+        (one({"a": 1}).slice(0), r"given \[0\]"),
+        (one({0: 1}).slice(0, 2), "no `stop` or `step` for dicts"),
+        (one(7).drop(0), "got int"),
+        (one("ab").slice(1), "got str"),
+        (one(7).flatten(), "got int"),
+        (one({"a": [1]}).flatten("a"), "cannot open the list at 'a'"),
+        (one({"a": {"b": 1}, "b": 2}).flatten(), "'b' twice"),
+        (one({"a": {"c": 1}, "b": {"c": 2}}).flatten(), "'c' twice"),
+    ],
+)
+def test_what_cannot_be_done_is_refused(pipe, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        list(pipe)
 
 
 @pytest.mark.filterwarnings("error")

@@ -19,12 +19,10 @@ def test_header_takes_computed_limits(limit, length):
     assert len(pipe) == len(list(pipe)) == length
 
 
-def test_header_guesses_an_unknown_length_with_one_warning():
-    with pytest.warns(UserWarning, match="length of this HeaderIterDataPipe is inferred to be equal to its") as caught:
-        assert len(Counting("ab").header(5)) == 5
-    assert len(caught) == 1
+@pytest.mark.parametrize("limit", [5, None])
+def test_header_does_not_guess_an_unknown_length(limit):
     with pytest.raises(TypeError, match=r"The length of this HeaderIterDataPipe cannot be determined\."):
-        len(Counting().header(None))
+        len(Counting("ab").header(limit))
 
 
 def test_set_length_never_truncates():

@@ -3,6 +3,7 @@ import pickle
 
 import pytest
 
+from support.loaders import load
 from support.sources import Counting
 from torchdata.datapipes.iter import IterableWrapper
 from torchdata.datapipes.utils import StreamWrapper, decode_sample
@@ -57,6 +58,10 @@ def test_a_pass_of_failures_only_is_an_error_and_an_empty_one_is_not():
     with pytest.raises(RuntimeError, match=r"every one of its 2 items.*ValueError"):
         list(IterableWrapper("xy").map_or_skip(int))
     assert list(IterableWrapper("").map_or_skip(int)) == []
+
+
+def test_a_bad_sample_that_is_alone_in_its_share_is_skipped():
+    assert list(load(IterableWrapper("1x3").sharding_filter().map_or_skip(int))) == [1, 3]
 
 
 def test_interrupts_and_errors_of_the_source_are_not_skipped():

@@ -16,11 +16,9 @@ def test_the_reference_is_read_only_as_far_as_needed():
     assert reference.pulled == 3
 
 
-def test_a_full_buffer_warns_once_and_a_dropped_key_is_an_error():
+def test_a_key_that_a_full_buffer_has_dropped_is_an_error():
     running = iter(IterableWrapper([9, 0]).zip_with_iter(numbers(10), abs, buffer_size=2))
-    with pytest.warns(UserWarning, match="Buffer reaches the upper limit") as caught:
-        assert next(running) == (9, 9)
-    assert len(caught) == 1
+    assert next(running) == (9, 9)
     with pytest.raises(BufferError, match=r"No matching key can be found.* for 0\..*raise `buffer_size`"):
         next(running)
 

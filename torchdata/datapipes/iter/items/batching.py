@@ -9,6 +9,7 @@ from torch.utils.data import DataChunk, IterDataPipe, functional_datapipe
 
 from torchdata.datapipes._traits import Traits, same_count
 from torchdata.datapipes.iter.items.shuffling import Shuffling
+from torchdata.datapipes.utils.arguments import checked_columns
 from torchdata.datapipes.utils.lengths import SameLength
 
 
@@ -48,12 +49,12 @@ class Rows2Columnar(SameLength[dict[Any, list[Any]]]):
     >>> [dict(batch) for batch in IterableWrapper([(1, "a"), (2, "b")]).batch(2).rows2columnar(["n", "s"])]
     [{'n': [1, 2], 's': ['a', 'b']}]
 
-    `column_names` names the values of list rows, and selects from dict rows. Uneven rows give uneven columns.
+    `column_names` names the values of list rows, and selects from dict rows. A value that a row lacks is None.
     """
 
     def __init__(self, source_datapipe: IterDataPipe, column_names: Sequence[Any] | None = None) -> None:
         self.source_datapipe = source_datapipe
-        self.column_names = [] if column_names is None else list(column_names)
+        self.column_names = checked_columns("Rows2Columnar", "column_names", column_names) or []
 
     def _cells(self, row: Any) -> Iterable[tuple[Any, Any]]:
         names = self.column_names
@@ -69,8 +70,6 @@ class Rows2Columnar(SameLength[dict[Any, list[Any]]]):
 
     def process_items(self, items: Iterable[Any]) -> Iterator[dict[Any, list[Any]]]:
         for batch in items:
-            columns = defaultdict(list)
-            for row in batch:
-                for name, value in self._cells(row):
-                    columns[name].append(value)
-            yield columns
+            rows = [dict(self._cells(row)) for row in batch]
+            names = dict.fromkeys(itertools.chain.from_iterable(rows))
+            yield defaultdict(list, {name: [row.get(name) for row in rows] for name in names})

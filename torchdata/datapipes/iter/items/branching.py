@@ -2,7 +2,6 @@
 
 import itertools
 import operator
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -73,7 +72,6 @@ class RoundRobinDemultiplexer(Pipe[T_co]):
             # Callers match the misspelling.
             raise ValueError(f"Expected `num_instaces` of round_robin_demux to be at least 1, but got {count}.")
         if count == 1:
-            warnings.warn("`round_robin_demux` with `num_instances=1` only puts its source in a list.", stacklevel=2)
             return [datapipe]
         dealer, branch_of = _Dealer(spaced(datapipe, 1), count), operator.itemgetter(0)
         container = DemuxContainer(dealer, count, branch_of, False, buffer_size)  # type: ignore[abstract]

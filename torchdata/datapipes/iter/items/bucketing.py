@@ -84,11 +84,15 @@ class MaxTokenBucketizer(Stage[DataChunk]):
     >>> list(IterableWrapper(["aaa", "b", "cccc", "dd"]).max_token_bucketize(5))
     [['b', 'dd'], ['aaa'], ['cccc']]
 
-    Samples whose `len_fn` is below `min_len` or above `max_len` (by default `max_token_count`) are dropped. With
-    `include_padding`, every sample counts as much as the longest in its batch.
+    Samples whose `len_fn` is below `min_len` or above `max_len` are dropped. Without `max_len`, one above
+    `max_token_count` is a ValueError. With `include_padding`, every sample counts as much as the longest in its batch.
+    The buffer is emptied after every `10 * buffer_size` samples, or 100 if that is more, so that long ones come too.
     """
 
     input_name = "datapipe"
+    # The defaults keep the order of a pipe from an earlier release's checkpoint.
+    _refuses_long = False
+    _drain_every: int | None = None
 
     def __init__(
         self,
@@ -108,6 +112,8 @@ class MaxTokenBucketizer(Stage[DataChunk]):
         self.max_len = max_token_count if max_len is None else max_len
         self.buffer_size = as_bound("MaxTokenBucketizer", "buffer_size", buffer_size)
         self.include_padding = include_padding
+        self._refuses_long = max_len is None
+        self._drain_every = max(10 * self.buffer_size, 100)
         if not 0 <= min_len <= self.max_len:
             raise ValueError(
                 f"``min_len`` should be larger than 0, or 0, and at most ``max_len`` ({self.max_len}), not {min_len}."
@@ -119,15 +125,26 @@ class MaxTokenBucketizer(Stage[DataChunk]):
 
     def _shortest_first(self, samples: Iterable[Any]) -> Iterator[_Length]:
         heap: list[_Length] = []
+        count = 0
         for sample in samples:
             length = _Length(self.len_fn(sample))
+            if self._refuses_long and not length <= self.max_len:
+                raise ValueError(
+                    f"max_token_bucketize got a sample of length {length:g}, but `max_token_count` is {self.max_len}. "
+                    f"Raise that, cut the sample, or pass `max_len={self.max_len}` to drop such samples."
+                )
             if not self.min_len <= length <= self.max_len:
                 janitor(sample)
                 continue
             length.sample = sample
             # `heappushpop` would order equal lengths differently from torchdata 0.9.
             heapq.heappush(heap, length)
-            if len(heap) == self.buffer_size:
+            count += 1
+            if count == self._drain_every:
+                count = 0
+                while heap:
+                    yield heapq.heappop(heap)
+            elif len(heap) == self.buffer_size:
                 yield heapq.heappop(heap)
         while heap:
             yield heapq.heappop(heap)

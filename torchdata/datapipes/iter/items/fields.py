@@ -1,7 +1,6 @@
 """Pipes that remove, keep or flatten the fields of tuples, lists and dicts."""
 
-import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import IterDataPipe, functional_datapipe
@@ -18,60 +17,61 @@ def _like(item: Any, values: list[Any]) -> Any:
     return tuple(values) if isinstance(item, tuple) else values
 
 
-def _with_positions(item: Any) -> Any:
-    return list(item) if isinstance(item, Iterable) and not isinstance(item, (tuple, list, dict)) else item
-
-
-def _filtered(item: Any, indices: set[Hashable], *, keep: bool) -> Any:
+def _fields(stage: str, item: Any, indices: Iterable[Any]) -> set[Hashable]:
+    """The keys or positions in `item` that `indices` mean. Positions are counted from 0."""
     if isinstance(item, dict):
-        return {key: value for key, value in item.items() if (key in indices) == keep}
-    return _like(item, [value for position, value in enumerate(item) if (position in indices) == keep])
+        missing = [index for index in indices if index not in item]
+    elif isinstance(item, (tuple, list)):
+        missing = [index for index in indices if index not in range(-len(item), len(item))]
+        indices = () if missing else [index % len(item) for index in indices]
+    else:
+        raise TypeError(f"{stage}() works on tuples, lists and dicts, but got {type(item).__name__}.")
+    if missing:
+        has = f"the keys {list(item)}" if isinstance(item, dict) else f"{len(item)} positions"
+        raise ValueError(f"{stage}() was given {missing}, but an item has only {has}. For optional fields, use `map`.")
+    return set(indices)
 
 
-def _edited(stage: str, items: Iterable[Any], edit: Callable[[Any], Any], indices: set[Hashable]) -> Iterator[Any]:
-    """Apply `edit` to each item that has fields, with a warning for other items and for `indices` that it lacks."""
-    for item in items:
-        if not isinstance(item, (tuple, list, dict)):
-            warnings.warn(
-                f"{stage}() works on tuples, lists and dicts. It leaves this {type(item).__name__} as it is.",
-                stacklevel=2,
-            )
-            yield item
-            continue
-        present = item if isinstance(item, dict) else range(len(item))
-        if missing := [index for index in indices if index not in present]:
-            warnings.warn(
-                f"{stage}() ignores {missing}, which an item lacks. Give dict keys, or positions counted from 0.",
-                stacklevel=2,
-            )
-        yield edit(item)
+def _filtered(item: Any, fields: set[Hashable], *, keep: bool) -> Any:
+    if isinstance(item, dict):
+        return {key: value for key, value in item.items() if (key in fields) == keep}
+    return _like(item, [value for position, value in enumerate(item) if (position in fields) == keep])
 
 
-@functional_datapipe("drop")
-class Dropper(SameLength[Any]):
-    """Remove the field at one position or key, or at each of a list of them, from every item.
-
-    >>> list(IterableWrapper([(1, 2, 3), {0: "a", 1: "b"}]).drop(1))
-    [(1, 3), {0: 'a'}]
-
-    A field that an item lacks causes a warning. Positions count from 0, never from the end.
-    """
-
+class _FieldEditor(SameLength[Any]):
     input_name = "datapipe"
 
-    def __init__(self, datapipe: IterDataPipe, indices: Hashable | list[Hashable]) -> None:
-        self.datapipe = datapipe
-        self.indices = _as_set(indices)
+    def _edited(self, item: Any) -> Any:
+        raise NotImplementedError
 
     def declare_traits(self) -> Traits:
         return Traits(count=same_count, drops=False, holds=False)
 
     def process_items(self, items: Iterable[Any]) -> Iterator[Any]:
-        yield from _edited("drop", items, lambda item: _filtered(item, self.indices, keep=False), self.indices)
+        for item in items:
+            yield self._edited(item)
+
+
+@functional_datapipe("drop")
+class Dropper(_FieldEditor):
+    """Remove the field at one position or key, or at each of a list of them, from every item.
+
+    >>> list(IterableWrapper([(1, 2, 3), {0: "a", 1: "b"}]).drop(1))
+    [(1, 3), {0: 'a'}]
+
+    Negative positions count from the end. A field that an item lacks is a ValueError.
+    """
+
+    def __init__(self, datapipe: IterDataPipe, indices: Hashable | list[Hashable]) -> None:
+        self.datapipe = datapipe
+        self.indices = _as_set(indices)
+
+    def _edited(self, item: Any) -> Any:
+        return _filtered(item, _fields("drop", item, self.indices), keep=False)
 
 
 @functional_datapipe("slice")
-class Slicer(SameLength[Any]):
+class Slicer(_FieldEditor):
     """Keep `item[index:stop:step]` of each tuple or list, or the key `index` of each dict.
 
     >>> list(IterableWrapper([(1, 2, 3)]).slice(1))
@@ -83,79 +83,66 @@ class Slicer(SameLength[Any]):
     [{'a': 1, 'c': 3}]
     """
 
-    input_name = "datapipe"
-
     def __init__(self, datapipe: IterDataPipe, index: Any, stop: int | None = None, step: int | None = None) -> None:
-        if isinstance(index, list) and (stop or step):
-            warnings.warn("slice() ignores `stop` and `step` when `index` is a list.", stacklevel=2)
+        if isinstance(index, list) and (stop, step) != (None, None):
+            raise ValueError("slice() takes no `stop` or `step` when `index` is a list.")
         self.datapipe = datapipe
         self.index = index
         self.stop = stop
         self.step = step
 
-    def _cut(self, item: Any) -> Any:
-        if not isinstance(item, dict):
+    def _edited(self, item: Any) -> Any:
+        if isinstance(item, (tuple, list)) and not isinstance(self.index, list):
             return item[self.index : self.stop : self.step]
-        if self.index in item:
-            return {self.index: item[self.index]}
-        warnings.warn(f"slice() leaves a dict as it is, because {self.index!r} is not one of its keys.", stacklevel=2)
-        return item
-
-    def declare_traits(self) -> Traits:
-        return Traits(count=same_count, drops=False, holds=False)
-
-    def process_items(self, items: Iterable[Any]) -> Iterator[Any]:
-        if isinstance(self.index, list):
-            wanted = set(self.index)
-            yield from _edited("slice", items, lambda item: _filtered(item, wanted, keep=True), wanted)
-        else:
-            yield from _edited("slice", items, self._cut, set())
+        fields = _fields("slice", item, _as_set(self.index))
+        if not isinstance(self.index, list) and (self.stop, self.step) != (None, None):
+            raise ValueError("slice() takes no `stop` or `step` for dicts. Give a list of keys.")
+        return _filtered(item, fields, keep=True)
 
 
 @functional_datapipe("flatten")
-class Flattener(SameLength[Any]):
+class Flattener(_FieldEditor):
     """Replace the nested fields at `indices`, by default all, with their contents. It goes one level deep.
 
     >>> list(IterableWrapper([(1, (2, 3), "ab"), {"a": 1, "b": {"c": 2}}]).flatten())
     [(1, 2, 3, 'ab'), {'a': 1, 'c': 2}]
 
-    Where dict keys clash, it warns, and keeps the outer value or else the last nested one. `flatten(0)` opens
-    all fields, as `flatten()` does; write `flatten([0])` for the first alone. Other iterables become lists.
+    A dict opens dicts, and a tuple or list opens tuples and lists. Other iterables become lists. A key that would
+    come twice is a ValueError.
     """
 
-    input_name = "datapipe"
+    # Tells an empty selection from none, since `indices` is an empty set for both.
+    _has_indices = False
 
     def __init__(self, datapipe: IterDataPipe, indices: Hashable | list[Hashable] | None = None) -> None:
         self.datapipe = datapipe
-        self.indices = _as_set(indices) if indices else set()
+        self.indices = set() if indices is None else _as_set(indices)
+        self._has_indices = indices is not None
 
-    def _opens(self, index: Hashable, value: Any, kind: Any) -> bool:
-        return isinstance(value, kind) and (not self.indices or index in self.indices)
+    def _opened(self, item: Any) -> set[Hashable]:
+        """The keys or positions of the fields to open."""
+        kind = dict if isinstance(item, dict) else (tuple, list)
+        chosen = _fields("flatten", item, self.indices)
+        for field in chosen:
+            if isinstance(item[field], (dict, tuple, list)) and not isinstance(item[field], kind):
+                inner, outer = type(item[field]).__name__, type(item).__name__
+                raise TypeError(f"flatten() cannot open the {inner} at {field!r} into a {outer}. Use `map`.")
+        if not (chosen or self._has_indices):
+            chosen = set(item if isinstance(item, dict) else range(len(item)))
+        return {field for field in chosen if isinstance(item[field], kind)}
 
-    def _flat_dict(self, item: dict[Any, Any]) -> dict[Any, Any]:
-        outer = {key for key, value in item.items() if not self._opens(key, value, dict)}
+    def _edited(self, item: Any) -> Any:
+        if isinstance(item, Iterable) and not isinstance(item, (tuple, list, dict)):
+            item = list(item)
+        opened = self._opened(item)
+        if not isinstance(item, dict):
+            return _like(
+                item, [inner for at, value in enumerate(item) for inner in (value if at in opened else [value])]
+            )
         flat = {}
         for key, value in item.items():
-            if key in outer:
-                flat[key] = value
-                continue
-            for name, inner in value.items():
-                if name in outer or name in flat:
-                    warnings.warn(f"flatten() meets the key {name!r} twice and drops one value.", stacklevel=2)
-                if name not in outer:
-                    flat[name] = inner
+            for name, inner in value.items() if key in opened else [(key, value)]:
+                if name in flat:
+                    raise ValueError(f"flatten() meets the key {name!r} twice. Rename one, or choose `indices`.")
+                flat[name] = inner
         return flat
-
-    def _flat(self, item: Any) -> Any:
-        if isinstance(item, dict):
-            return self._flat_dict(item)
-        values: list[Any] = []
-        for position, value in enumerate(item):
-            values += value if self._opens(position, value, (tuple, list)) else [value]
-        return _like(item, values)
-
-    def declare_traits(self) -> Traits:
-        return Traits(count=same_count, drops=False, holds=False)
-
-    def process_items(self, items: Iterable[Any]) -> Iterator[Any]:
-        yield from _edited("flatten", map(_with_positions, items), self._flat, self.indices)

@@ -1,6 +1,7 @@
 """Reads a map-style pipe as a stream."""
 
-from collections.abc import Iterable, Iterator, Sized
+import copy
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import MapDataPipe
@@ -16,7 +17,7 @@ class MapToIterConverter(Pipe[T_co]):
     >>> list(SequenceWrapper({"a": 1, "b": 2}).to_iter_datapipe(indices=["b", "a"]))
     [2, 1]
 
-    Empty `indices` count as none given, so all values are read.
+    Dicts and lists are shallow copies, so that `map` with `input_col` leaves the source as it was.
     """
 
     _unlisted = ("indices",)
@@ -27,14 +28,14 @@ class MapToIterConverter(Pipe[T_co]):
         if not isinstance(datapipe, MapDataPipe):
             raise TypeError(f"MapToIterConverter can only apply on MapDataPipe, but got {type(datapipe).__name__}.")
         self.datapipe = datapipe
-        everything = indices is None or (isinstance(indices, Sized) and len(indices) == 0)
-        self.indices: Any = range(len(datapipe)) if everything else indices  # type: ignore[arg-type]
+        self.indices: Any = range(len(datapipe)) if indices is None else indices  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[T_co]:
         if self._used_up is self.indices:
             raise RuntimeError("An earlier pass of to_iter_datapipe used up `indices`. Give a list, not an iterator.")
         for index in self.indices:
-            yield self.datapipe[index]
+            value: Any = self.datapipe[index]
+            yield copy.copy(value) if isinstance(value, (dict, list)) else value
         if isinstance(self.indices, Iterator):
             self._used_up = self.indices
 

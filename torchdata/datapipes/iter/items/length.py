@@ -2,7 +2,6 @@
 
 import itertools
 import sys
-import warnings
 from collections.abc import Iterable, Iterator
 from numbers import Real
 
@@ -11,7 +10,6 @@ from torch.utils.data import IterDataPipe, functional_datapipe
 from torchdata.datapipes._base import Stage, T_co
 from torchdata.datapipes._traits import Traits, same_count
 from torchdata.datapipes.utils.arguments import as_integer, at_least
-from torchdata.datapipes.utils.lengths import refuse_if_exact_only
 
 
 @functional_datapipe("header")
@@ -21,7 +19,7 @@ class Header(Stage[T_co]):
     >>> list(IterableWrapper(range(100)).header(3))
     [0, 1, 2]
 
-    A negative limit gives nothing. Over a source without a length, `len` warns and gives the limit.
+    A negative limit gives nothing. It has a length only if its source has one.
     """
 
     def __init__(self, source_datapipe: IterDataPipe[T_co], limit: int | None = 10) -> None:
@@ -43,14 +41,10 @@ class Header(Stage[T_co]):
         try:
             available = len(self.source_datapipe)
         except TypeError as error:
-            remedy = "Its source has no length; declare one with `set_length`."
-            if self.limit is None:
-                raise TypeError(f"The length of this HeaderIterDataPipe cannot be determined. {remedy}") from error
-            refuse_if_exact_only(f"header({self.limit}) may yield fewer items than its limit. {remedy}")
-            warnings.warn(
-                f"The length of this HeaderIterDataPipe is inferred to be equal to its limit. {remedy}", stacklevel=2
-            )
-            return self.limit
+            raise TypeError(
+                "The length of this HeaderIterDataPipe cannot be determined. Its source has no length, and may end "
+                f"before header({self.limit}) does. Declare one with `set_length`."
+            ) from error
         return available if self.limit is None else min(available, self.limit)
 
 

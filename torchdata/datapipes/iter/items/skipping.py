@@ -8,6 +8,7 @@ from torch.utils.data import IterDataPipe, functional_datapipe
 
 from torchdata.datapipes._base import Stage, T_co
 from torchdata.datapipes._io.redaction import shown_key, without_key_secrets
+from torchdata.datapipes._ranks import rank_and_world_size, worker_and_count
 from torchdata.datapipes._traits import Traits
 from torchdata.datapipes.iter.items.columns import check_function, mapping, output_column
 from torchdata.datapipes.utils.arguments import at_least
@@ -33,8 +34,8 @@ class MapOrSkip(Stage[T_co]):
     [1, 3]
 
     Failures are warnings on the logger `torchdata.datapipes`. It raises RuntimeError at failure number
-    `max_consecutive_failures` in a row, and after a pass in which every item failed. Errors of earlier stages are
-    not caught. It has no length.
+    `max_consecutive_failures` in a row, and after a pass over all the data in which every item failed. Errors of
+    earlier stages are not caught. It has no length.
     """
 
     _run_state = ("_skipped", "_is_resumed")
@@ -91,7 +92,8 @@ class MapOrSkip(Stage[T_co]):
             else:
                 in_a_row = 0
                 yield result
-        if is_whole and seen and in_a_row == seen:
+        # The share of one worker or rank among several may be a single bad sample.
+        if is_whole and seen and in_a_row == seen and worker_and_count()[1] == rank_and_world_size()[1] == 1:
             raise RuntimeError(
                 f"map_or_skip failed on every one of its {seen} items. Use `map` to see the traceback. "
                 f"The last was {failure}"

@@ -1,7 +1,6 @@
 """Pipes that pair the items of several sources, by position or by key."""
 
 import itertools
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -74,14 +73,8 @@ class _Lookahead:
             )
         # One more than the size, because the newest item may be the match.
         if self._size is not None and len(self._held) > self._size:
-            self._held.popitem(last=False)
-            if not self._overflowed:
-                self._overflowed = True
-                warnings.warn(
-                    f"Buffer reaches the upper limit of {self._size} in zip_with_iter, which now drops the oldest "
-                    "reference items. Raise `buffer_size` if they are needed.",
-                    stacklevel=2,
-                )
+            janitor(self._held.popitem(last=False)[1])
+            self._overflowed = True
         self._held[key] = item
 
     def close(self) -> None:
@@ -99,7 +92,7 @@ class IterKeyZipper(Pipe[Any]):
 
     `ref_key_fn` defaults to `key_fn`. `merge_fn(item, match)` replaces the pair, and `keep_key` yields
     `(key, pair)`. Up to `buffer_size` reference items (None: any number) wait for their match; then the oldest are
-    dropped, with a warning. An item without a match is a BufferError.
+    dropped. An item without a match is a BufferError.
     """
 
     def __init__(
