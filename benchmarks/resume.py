@@ -40,7 +40,7 @@ def resuming(job: Job, corpus: Corpus) -> Figures:
     tally.write_bytes(b"")
     start = perf_counter()
     with dataloader2(pipe) as loader:
-        loader.load_state_dict(state)
+        loader.load_state_dict(state, fast_forward=True)
         running = iter(loader)
         resumed = numbers_in(itertools.islice(running, 1))
         to_resume = perf_counter() - start

@@ -10,7 +10,9 @@ OURS = {
     f"{module.__name__}.{name}": value
     for module in (datapipes.iter, datapipes.map, datapipes.utils)
     for name, value in vars(module).items()
-    if not name.startswith("_") and getattr(value, "__module__", None) == module.__name__
+    if not name.startswith("_")
+    and not name.endswith("Format")
+    and getattr(value, "__module__", None) == module.__name__
 }
 
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from support.shards import checked_key, write_shards
 from torchdata.dataloader2 import DataLoader2
-from torchdata.dataloader2._resume.position import Order
-from torchdata.dataloader2._resume.tracker import Tracker
+from torchdata.dataloader2._resume.process import ProcessGraph
+from torchdata.dataloader2._resume.records import EpochSeeds, Start
 from torchdata.dataloader2._run.passes import Pass
 from torchdata.datapipes.iter import IterableWrapper
 from torchdata.datapipes.iter.tar import loader as tar_loader
@@ -76,10 +76,10 @@ def outcome(make_iterator):
 
 
 def fast(pipe, profile_as=None):
-    tracker = Tracker(pipe, ())
+    graph = ProcessGraph(pipe, ())
     # Later passes are to draw their seeds as they do outside a loader.
-    tracker.open(Pass(pipe, profile_as), Order(is_legacy=True), False, int)
-    return tracker.items()
+    graph.open(Pass(pipe, profile_as), Start(EpochSeeds(later_passes="global")), False, int)
+    return graph.items()
 
 
 def hooked(pipe):

@@ -145,7 +145,7 @@ def test_each_rank_resumes(service, seed):
     def run(rank):
         torch.manual_seed(rank)
         with DataLoader2(
-            Rotating(25).shuffle().sharding_filter().shuffle().map(augment), reading_service=service
+            Rotating(25).shuffle().sharding_filter().shuffle().map(augment), reading_service=service, save_graph=True
         ) as loader:
             if seed is not None:
                 loader.seed(seed)
@@ -163,7 +163,9 @@ def test_each_rank_resumes(service, seed):
 def saved_on_two_ranks():
     def run(rank):
         torch.manual_seed(rank)
-        with DataLoader2(shuffled(24).sharding_filter(), reading_service=SERVICES["ranks and workers"]) as loader:
+        with DataLoader2(
+            shuffled(24).sharding_filter(), reading_service=SERVICES["ranks and workers"], save_graph=True
+        ) as loader:
             items = iter(loader)
             return take(items, 5), loader.state_dict(), list(items)
 

@@ -2,7 +2,6 @@
 
 import collections
 import pickle
-import re
 import tracemalloc
 import warnings
 import zlib
@@ -16,8 +15,8 @@ from support import stored_states
 from support.loaders import InMain, Rotating, augment, dispatched, numbers, take, workers
 from support.shards import checked_key, write_shards
 from torchdata.dataloader2 import DataLoader2
-from torchdata.dataloader2._resume import format_1
-from torchdata.datapipes.iter import FileLister, IterableWrapper, IterDataPipe, SampleMultiplexer
+from torchdata.dataloader2._resume import migration
+from torchdata.datapipes.iter import FileLister, IterableWrapper, IterDataPipe
 
 
 def tag(label, item):
@@ -30,7 +29,7 @@ def pipeline(source, label=1, buffer=8, batch=2, edit=lambda pipe: pipe):
 
 
 def own(pipe, service=None):
-    return DataLoader2(pipe, reading_service=service, save_graph=False)
+    return DataLoader2(pipe, reading_service=service)
 
 
 def saved_after(count, loader):
@@ -114,9 +113,12 @@ def test_a_decoder_that_has_been_mended_shifts_nothing():
     state, rest = saved_after(300, own(numbers(400).map_or_skip(partial(fails_on, (298, 299))), workers(1)))
     with own(numbers(400).map_or_skip(partial(fails_on, ())), workers(1)) as loader:
         loader.load_state_dict(state)
+        with pytest.raises(ValueError, match=r"replay differs.*fast_forward=True"):
+            iter(loader)
+        loader.load_state_dict(state, fast_forward=True)
         assert list(loader) == rest
     with own(numbers(400).map(abs), workers(1)) as loader, pytest.raises(ValueError, match="dropped by MapOrSkip"):
-        loader.load_state_dict(state)
+        loader.load_state_dict(state, fast_forward=True)
         iter(loader)
 
 
@@ -134,11 +136,11 @@ def test_the_state_holds_no_code_and_no_credential():
         return own(IterableWrapper(["https://user:SECRET@host/a.tar?key=SECRET"] * 3).map(augment).map(Signing()))
 
     list(loader := make())
-    state, rest = saved_after(1, loader)
+    state, _ = saved_after(1, loader)
     assert not any(word in unpacked(state) for word in (b"SECRET", b"augment", b"host"))
     (loader := make()).load_state_dict(state)
-    with pytest.warns(UserWarning, match="fn.url had changed.*save_graph=False"):
-        assert list(loader) == rest == [5, 6]
+    with pytest.raises(ValueError, match=r"fn.url had changed.*may be a credential"):
+        iter(loader)
 
 
 class Bomb:
@@ -166,18 +168,19 @@ class Declaring:
 
 def test_loading_runs_no_code(tmp_path):
     bomb, pipe = pickle.dumps(Bomb(path := tmp_path / "ran")), numbers(5).map(Declaring(tmp_path / "ran"))
-    state, rest = saved_after(2, DataLoader2(pipe))
+    list(loader := DataLoader2(pipe, save_graph=True))
+    state, _ = saved_after(2, loader)
     for edit in (
         {"serialized_datapipe": bomb},
-        {"randomness_state": (None, True, bomb, bomb)},
+        {"randomness_state": (None, True, bomb, bomb), "rank_0": None},
         {"rank_0": {"position": zlib.compress(bomb)}},
         {"rank_0": None, "any_rank": bomb},
     ):
         with pytest.raises(ValueError, match="damaged"):
             own(pipe).load_state_dict({**state, **edit})
     (loader := own(pipe)).load_state_dict(state)
-    with pytest.warns(UserWarning, match="was not saved"):
-        assert list(loader) == rest
+    with pytest.raises(ValueError, match="was not saved"):
+        iter(loader)
     assert not path.exists()
 
 
@@ -205,7 +208,7 @@ def test_a_few_damaged_bytes_take_little_memory(greedy):
     try:
         with pytest.raises(ValueError, match="damaged"):
             loader.load_state_dict({**state, "rank_0": {"position": zlib.compress(greedy)}})
-        assert format_1.outline_of(greedy) is None
+        assert migration.outline_of(greedy) is None
         assert tracemalloc.get_traced_memory()[1] < 2**22
     finally:
         tracemalloc.stop()
@@ -220,7 +223,7 @@ def test_what_earlier_epochs_changed_follows_its_stage():
 
 def test_a_state_without_a_graph_needs_a_pipeline():
     state, rest = saved_after(2, own(numbers(5)))
-    with pytest.raises(ValueError, match="own pipeline"):
+    with pytest.raises(ValueError, match="save_graph=True"):
         DataLoader2.from_state(state, None)
     (loader := DataLoader2(numbers(5))).load_state_dict(state)
     assert list(loader) == rest
@@ -258,15 +261,15 @@ class TestFormat1OnAnOwnPipeline:
             assert list(loader) == self.epochs[0]
 
     def test_a_list_is_in_the_state_and_so_is_compared(self):
-        pipe = IterableWrapper(["a.tar", "b.tar"]).shuffle()
-        assert format_1.unrecorded_sources(format_1.outline_of(pickle.dumps(pipe)), pipe) == []
+        (_, _, settings), _ = migration.outline_of(pickle.dumps(IterableWrapper(["a.tar", "b.tar"]).shuffle()))
+        assert settings["size"] == 2
 
     def test_reading_the_graph_runs_no_code(self, tmp_path):
         bomb = Bomb(tmp_path / "ran")
         wrapped = _IterDataPipeSerializationWrapper(IterableWrapper([bomb]))
         for graph in bomb, wrapped, wrapped.batch(2):
-            format_1.outline_of(pickle.dumps(graph))
-        (_, (_, name, settings)) = format_1.outline_of(pickle.dumps(IterableWrapper([bomb]).batch(2)))
+            migration.outline_of(pickle.dumps(graph))
+        (_, (_, name, settings)) = migration.outline_of(pickle.dumps(IterableWrapper([bomb]).batch(2)))
         assert (name, settings["batch_size"]) == ("Batcher", 2)
         assert not bomb.path.exists()
 
@@ -277,32 +280,6 @@ class Scaling(IterDataPipe):
 
     def __iter__(self):
         yield from (item * self.factor for item in self.source)
-
-
-def built(size=1, factor=2, batch=2, more=False):
-    mixed = SampleMultiplexer({numbers(9).shuffle(): 1, numbers(9).map(lambda item: item + size): 1})
-    pipe = Scaling(mixed, factor).batch(batch)
-    return pipe.map(list) if more else pipe
-
-
-@pytest.mark.filterwarnings("ignore:.*not supported by pickle")
-@pytest.mark.parametrize(
-    ("edit", "words"),
-    [
-        ({}, None),
-        ({"size": 2}, r"Mapper\(<lambda>\) has another `fn`"),
-        ({"factor": 3}, r"Scaling has another `factor` \(2, not 3\)"),
-        ({"batch": 3}, "Batcher has another `batch_size`"),
-        ({"more": True}, r"nothing where the loader's has Mapper\(list\)"),
-    ],
-)
-def test_by_default_the_saved_pipeline_runs_and_a_difference_is_named(edit, words, recwarn):
-    state, rest = saved_after(2, DataLoader2(built()))
-    (loader := DataLoader2(built(**edit))).load_state_dict(state)
-    assert list(loader) == rest
-    told = [str(warning.message) for warning in recwarn if "save_graph=False" in str(warning.message)]
-    assert len(told) == bool(words)
-    assert all(re.search(words, each) for each in told)
 
 
 def split(seed):
@@ -337,10 +314,10 @@ def test_rows_may_move_and_urls_be_signed_anew():
     assert list(loader) == moved[3:]
 
 
-def test_a_filter_that_now_drops_other_samples_is_a_warning():
+def test_a_filter_that_now_drops_other_samples_is_refused():
     state, _ = saved_after(20, own(numbers(90).filter(lambda item: item % 3 > 0).shuffle(buffer_size=4)))
     (loader := own(numbers(90).filter(lambda item: item % 4 > 0).shuffle(buffer_size=4))).load_state_dict(state)
-    with pytest.warns(UserWarning, match="dropped by Filter"):
+    with pytest.raises(ValueError, match="dropped by Filter"):
         iter(loader)
 
 
@@ -364,7 +341,7 @@ class CountsByUrl:
 def test_a_key_that_is_a_url_stays_out_of_the_state_and_the_log(caplog):
     list(loader := own(numbers(3).map(CountsByUrl())))
     assert b"SECRET" not in unpacked(loader.state_dict())
-    list(loader := DataLoader2(numbers(3).map(CountsByUrl())))
+    list(loader := DataLoader2(numbers(3).map(CountsByUrl()), save_graph=True))
     assert list(DataLoader2.from_state(loader.state_dict(), None)) == [4, 5, 6]
     assert "calls" in caplog.text
     assert "SECRET" not in caplog.text
@@ -379,10 +356,24 @@ def test_loading_sets_no_attribute_of_a_class():
 
 
 @pytest.mark.parametrize(
-    "edit", [{"outline": (("list", "name", None),)}, {"next_origin": ((), ([],))}, {"sizes": {0: ("name", "3")}}]
+    "edit", [{"outline": (("list", "name", None),)}, {"next_origin": {"changes": ([],)}}, {"seed": "3"}, {"other": 1}]
 )
 def test_malformed_records_count_as_damage(edit):
     state, _ = saved_after(2, own(numbers(5)))
-    fields = {**pickle.loads(zlib.decompress(state["rank_0"]["position"])), **edit}
+    fields = pickle.loads(zlib.decompress(state["rank_0"]["position"]))
+    fields["checkpoint"].update(edit)
     with pytest.raises(ValueError, match="damaged"):
         own(numbers(5)).load_state_dict({**state, "rank_0": {"position": zlib.compress(pickle.dumps(fields))}})
+
+
+@pytest.mark.parametrize("save_graph", [False, True])
+def test_a_loader_goes_on_with_its_own_pipeline(save_graph):
+    state, _ = saved_after(2, DataLoader2(numbers(4).map(partial(tag, "saved")), save_graph=True))
+    (loader := DataLoader2(numbers(4).map(partial(tag, "own")), save_graph=save_graph)).load_state_dict(state)
+    assert list(loader) == [(2, "own"), (3, "own")]
+
+
+def test_another_number_in_a_pipe_that_declares_no_settings_is_refused():
+    state, _ = saved_after(2, own(Scaling(numbers(5), 2)))
+    with pytest.raises(ValueError, match="Scaling's factor was 2, and is 3"):
+        own(Scaling(numbers(5), 3)).load_state_dict(state)

@@ -54,7 +54,7 @@ def test_later_passes_keep_the_order_of_plain_iteration():
 @pytest.mark.parametrize("name", CYCLES)
 @pytest.mark.parametrize("stop", [3, 15])
 def test_a_cycle_resumes_whatever_the_loop_draws(name, service, stop):
-    with DataLoader2(CYCLES[name].map(abs), reading_service=service) as loader:
+    with DataLoader2(CYCLES[name].map(abs), reading_service=service, save_graph=True) as loader:
         items = map(with_dropout, loader)
         take(items, stop)
         state, rest = loader.state_dict(), list(items)
@@ -145,7 +145,7 @@ class CallableDict(dict):
     "pipe", [numbers(4).map(Calls()), numbers(4).map(CallableDict()), OwnCache(numbers(9).shuffle())]
 )
 def test_what_earlier_epochs_changed_is_restored(pipe):
-    list(loader := DataLoader2(pipe))
+    list(loader := DataLoader2(pipe, save_graph=True))
     next(items := iter(loader))
     assert list(DataLoader2.from_state(loader.state_dict(), None)) == list(items)
 
@@ -157,12 +157,6 @@ class Growing(IterDataPipe):
     def __iter__(self):
         self.seen += range(300_000)
         yield len(self.seen)
-
-
-def test_a_value_that_outgrows_the_limit_is_a_warning():
-    list(loader := DataLoader2(Growing()))
-    with pytest.warns(UserWarning, match="Growing.seen had changed"):
-        iter(DataLoader2.from_state(loader.state_dict(), None))
 
 
 class Rows(IterDataPipe):
@@ -214,32 +208,6 @@ def test_declared_state_replaces_the_search_which_is_logged(kind, is_searched, c
     assert ("Descriptor.epoch, Descriptor.fd" in caplog.text) == is_searched
 
 
-class DeclaredCalls:
-    total = 0
-
-    def __init__(self):
-        self.count = 0
-
-    def __call__(self, item):
-        self.count += 1
-        DeclaredCalls.total += 1
-        return self.count
-
-    def state_dict(self):
-        return self.count
-
-    def load_state_dict(self, count):
-        self.count = count
-
-
-@pytest.mark.parametrize("service", [None, workers()])
-def test_a_function_with_declared_state_is_skipped_and_exact(service):
-    rest, loader = resumed_after(90, numbers(100).map(DeclaredCalls()), service)
-    DeclaredCalls.total = 0
-    assert list(loader) == rest
-    assert service or DeclaredCalls.total == 10
-
-
 def test_a_failed_start_loses_nothing_of_earlier_epochs():
     with load(Rotating(2), 1) as loader:
         list(loader)
@@ -250,18 +218,6 @@ def test_a_failed_start_loses_nothing_of_earlier_epochs():
             iter(loader)
         state = pickle.loads(pickle.dumps(loader.state_dict()))
         assert sorted(loader) == sorted(DataLoader2.from_state(state, workers(1))) == [2000, 2001]
-
-
-def test_a_file_that_arrives_before_the_first_state_is_noticed(tmp_path):
-    for name in "abc":
-        (tmp_path / name).touch()
-    next(iter(loader := DataLoader2(FileLister(str(tmp_path)))))
-    (tmp_path / "0").touch()
-    with pytest.warns(UserWarning, match="had 3 items.*now has 4"):
-        DataLoader2.from_state(loader.state_dict(), None)
-    (tmp_path / "a").unlink()
-    with pytest.warns(UserWarning, match="other files"):
-        DataLoader2.from_state(loader.state_dict(), None)
 
 
 def test_an_epoch_that_differs_from_its_length_is_reported_once():
@@ -275,8 +231,8 @@ def test_an_epoch_that_differs_from_its_length_is_reported_once():
 
 def test_an_endless_stream_of_which_nothing_comes_out_names_the_stage():
     seen = itertools.count()
-    pipe = numbers(3).cycle().shuffle(buffer_size=2000).filter(lambda _: next(seen) > 1000)
-    with pytest.warns(UserWarning, match=r"Filter\(<lambda>\) has yielded nothing in 100 passes"):
+    pipe = numbers(3).cycle().shuffle(buffer_size=2000).filter(lambda _: next(seen) > 10_000)
+    with pytest.raises(RuntimeError, match=r"Filter\(<lambda>\) has yielded nothing in 1000 passes"):
         next(iter(DataLoader2(pipe)))
 
 
@@ -286,7 +242,7 @@ def test_a_large_buffer_over_a_short_cycle_is_no_stall(recwarn):
 
 
 def test_a_seeded_run_without_workers_goes_on_with_the_same_later_passes():
-    (loader := DataLoader2(CYCLES["shuffle"])).seed(1)
+    (loader := DataLoader2(CYCLES["shuffle"], save_graph=True)).seed(1)
     list(loader)
     take(items := iter(loader), 20)
     state, later = loader.state_dict(), [list(items), list(loader)]
@@ -315,10 +271,57 @@ class StatefulOnceRun(IterDataPipe):
 def test_a_state_dict_that_answers_only_once_the_pipe_has_run(service):
     rest, resumed = resumed_after(1, StatefulOnceRun(), service)
     assert list(resumed) == rest == [1]
-    assert list(DataLoader2.from_state(resumed.state_dict(), service)) == [2, 2]
+    (third := DataLoader2(StatefulOnceRun(), reading_service=service)).load_state_dict(resumed.state_dict())
+    assert list(third) == [2, 2]
 
 
-def test_a_state_dict_that_never_answers_is_a_warning_on_resuming():
-    list(loader := DataLoader2(StatefulOnceRun(is_broken=True)))
-    with pytest.warns(UserWarning, match=r"state_dict\(\).*it raised"):
-        iter(DataLoader2.from_state(loader.state_dict(), None))
+@pytest.mark.parametrize(
+    ("pipe", "words"),
+    [(Growing(), "Growing.seen had changed"), (StatefulOnceRun(is_broken=True), r"state_dict\(\).*it raised")],
+)
+def test_a_value_that_could_not_be_saved_is_refused(pipe, words):
+    list(loader := DataLoader2(pipe))
+    (resumed := DataLoader2(pipe)).load_state_dict(loader.state_dict())
+    with pytest.raises(ValueError, match=words):
+        iter(resumed)
+
+
+@pytest.mark.parametrize("service", [None, workers()])
+@pytest.mark.parametrize(
+    "ending", [lambda pipe: pipe, lambda pipe: pipe.cycle(2), lambda pipe: pipe.concat(numbers(2))]
+)
+def test_a_file_that_arrives_or_is_renamed_after_the_epoch_began_is_noticed(service, ending, tmp_path):
+    for name in "abc":
+        (tmp_path / name).touch()
+    pipe = ending(FileLister(str(tmp_path)).sharding_filter())
+    next(iter(loader := DataLoader2(pipe, reading_service=service)))
+    for change, words in (
+        (lambda: (tmp_path / "0").touch(), "had 3 entries, and has 4"),
+        ((tmp_path / "a").unlink, "other names"),
+    ):
+        change()
+        (resumed := DataLoader2(pipe, reading_service=service)).load_state_dict(loader.state_dict())
+        with pytest.raises(ValueError, match=f"FileLister.*{words}"):
+            iter(resumed)
+
+
+def test_a_folder_is_listed_once_in_each_epoch(tmp_path, monkeypatch):
+    (tmp_path / "a").touch()
+    listed, walk = [], os.walk
+    monkeypatch.setattr(os, "walk", lambda *arguments, **options: listed.append(1) or walk(*arguments, **options))
+    with DataLoader2(FileLister(str(tmp_path)).shuffle()) as loader:
+        assert [len([loader.state_dict() for _ in loader]) for _ in range(3)] == [1, 1, 1]
+    assert len(listed) == 3
+
+
+def test_under_other_workers_a_variable_is_restored_if_all_had_it_alike_and_else_refused():
+    def resumed(pipe, **options):
+        with load(pipe) as loader:
+            list(loader)
+        with DataLoader2.from_state(loader.state_dict(), workers(3), **options) as loader:
+            return sorted(loader)
+
+    assert resumed(Rotating(5).sharding_filter()) == list(range(2000, 2005))
+    with pytest.raises(ValueError, match=r"2 workers.*cannot be restored.*Mapper\.fn\.count.*fast_forward=True"):
+        resumed(numbers(5).map(Calls()))
+    assert resumed(numbers(5).map(Calls()), fast_forward=True) == [1, 1, 1, 2, 2]

@@ -69,10 +69,9 @@ def test_shutdown_at_any_time_and_twice(service):
 
 @every_service
 def test_map_style_and_wrapped_pipes(service):
-    copies = getattr(service, "num_workers", 1)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The graph has no sharding point")
-        assert list(DataLoader2(SequenceWrapper("abc"), reading_service=service)) == rotated(["abc"] * copies)
+        warnings.filterwarnings("ignore", ".*no sharding point")
+        assert list(DataLoader2(SequenceWrapper("abc"), reading_service=service)) == list("abc")
     assert list(DataLoader2(_IterDataPipeSerializationWrapper(numbers(5)), reading_service=service)) == list(range(5))
 
 
@@ -140,11 +139,11 @@ def test_each_copy_of_a_graph_gets_its_own_locks():
     pipe = Local(numbers(2))
     pipe.lock = threading.Lock()
     with pipe.lock:
-        assert not DataLoader2.from_state(DataLoader2(pipe).state_dict(), None).datapipe.lock.locked()
+        assert not DataLoader2.from_state(DataLoader2(pipe, save_graph=True).state_dict(), None).datapipe.lock.locked()
 
 
 def test_no_pipe():
-    assert list(DataLoader2([1, 2])) == [1, 2]
+    assert list(DataLoader2([1, 2], save_graph=True)) == [1, 2]
     with pytest.raises(RuntimeError, match="provide datapipe"):
         iter(DataLoader2(None))
 
@@ -170,12 +169,6 @@ def test_deprecated_ways_to_make_a_service():
     assert list(DataLoader2(numbers(2).map(with_pid), reading_service=service)) == [(0, os.getpid()), (1, os.getpid())]
     with pytest.warns(UserWarning, match="deprecated"):
         assert type(PrototypeMultiProcessingReadingService(2)) is MultiProcessingReadingService
-
-
-def test_one_warning_without_a_sharding_point():
-    with load(IterableWrapper("ab")) as loader, pytest.warns(UserWarning, match=r"\.sharding_filter\(\)") as caught:
-        assert [list(loader), list(loader)] == [list("aabb")] * 2
-    assert len([warning for warning in caught if warning.category is UserWarning]) == 1
 
 
 @pytest.mark.parametrize("sizes", [(2, 9, 9), (9, 2, 5), (1, 8, 0, 300), (0, 0)])
@@ -394,7 +387,7 @@ class Counting(CheckpointableReadingServiceInterface):
 @pytest.mark.filterwarnings("ignore:Recording doesn't support")
 @pytest.mark.parametrize("service", [Counting(), SequentialReadingService(Recording(), Counting())])
 def test_a_checkpointable_service_restores_its_own_position(service):
-    loader = DataLoader2(numbers(9), reading_service=service)
+    loader = DataLoader2(numbers(9), reading_service=service, save_graph=True)
     take(iter(loader), 4)
     state = loader.state_dict()
     assert list(DataLoader2.from_state(state, service)) == [4, 5, 6, 7, 8]

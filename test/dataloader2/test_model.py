@@ -37,7 +37,7 @@ class Loaders(RuleBasedStateMachine):
     @rule()
     def shut_down_and_start_anew(self):
         self.teardown()
-        self.loader = DataLoader2(self.pipe, reading_service=self.service)
+        self.loader = DataLoader2(self.pipe, reading_service=self.service, save_graph=True)
         self.new_epoch()
 
     @rule()

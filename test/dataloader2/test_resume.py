@@ -3,7 +3,6 @@
 import itertools
 import random
 import time
-import warnings
 from functools import partial
 
 import numpy
@@ -29,8 +28,7 @@ from support.loaders import (
 from support.shards import checked_key, write_shards
 from torchdata.dataloader2 import DataLoader2, InProcessReadingService, SequentialReadingService
 from torchdata.dataloader2._resume.carry import Carry
-from torchdata.dataloader2._resume.shortcuts import is_plain
-from torchdata.dataloader2.random import global_state
+from torchdata.datapipes import _generators as global_state
 from torchdata.datapipes.iter import IterableWrapper, IterDataPipe, SampleMultiplexer
 
 
@@ -127,14 +125,19 @@ def seed_all(seed):
     service=st.sampled_from(sorted(SERVICES)),
     seed=st.sampled_from([None, 11]),
     stops=st.lists(st.floats(0, 0.99), min_size=1, max_size=3),
+    fast_forward=st.booleans(),
 )
-def test_stopping_anywhere_changes_nothing(source, dispatch, stages, ending, service, seed, stops):
+def test_stopping_anywhere_changes_nothing(source, dispatch, stages, ending, service, seed, stops, fast_forward):
+    fast_forward = (
+        fast_forward and not {"object", "closure", "edit in place"} & set(stages) and "growing" not in service
+    )
+
     def new_loader():
         pipe = dispatched(SOURCES[source]()) if dispatch else SOURCES[source]().sharding_filter()
         for name in stages:
             pipe = STAGES[name](pipe)
         seed_all(0)
-        loader = DataLoader2(ENDINGS[ending](pipe), reading_service=SERVICES[service]())
+        loader = DataLoader2(ENDINGS[ending](pipe), reading_service=SERVICES[service](), save_graph=True)
         if seed is not None:
             loader.seed(seed)
         return loader
@@ -149,7 +152,7 @@ def test_stopping_anywhere_changes_nothing(source, dispatch, stages, ending, ser
             state = loader.state_dict()
             loader.shutdown()
             callers = global_state.capture()
-            loader, items = DataLoader2.from_state(state, SERVICES[service]()), None
+            loader, items = DataLoader2.from_state(state, SERVICES[service](), fast_forward=fast_forward or None), None
             global_state.restore(callers)
             if item is None and index and expected[index - 1] is not None:
                 continue  # Stopped after the last item: the next epoch starts at once.
@@ -166,7 +169,7 @@ def test_skipped_samples_are_hardly_decoded(service, ending, tmp_path):
     pipe = pipe.load_from_tar().webdataset().filter(bool).shuffle(buffer_size=100)
     pipe = pipe.map(partial(tally, tmp_path / "decoded")).map(checked_key)
     pipe = pipe.map(augment) if service else pipe
-    rest, loader = resumed_after(360, ending(pipe.batch(5).collate(collate_fn=tuple)), service)
+    rest, loader = resumed_after(360, ending(pipe.batch(5).collate(collate_fn=tuple)), service, fast_forward=True)
     (tmp_path / "decoded").unlink()
     assert list(loader) == rest
     assert 200 <= tallied(tmp_path / "decoded") <= 200 + 1800 // 10
@@ -180,19 +183,6 @@ class Tallying:
         return tally(self.path, item)
 
 
-@pytest.mark.parametrize("service", [None, workers()])
-@pytest.mark.parametrize(
-    ("wrap", "fast_forward", "in_full"),
-    [(Tallying, None, True), (Tallying, True, False), (partial(partial, tally), False, True)],
-)
-def test_the_switch_overrides_the_choice(service, wrap, fast_forward, in_full, tmp_path):
-    path = tmp_path / "decoded"
-    rest, loader = resumed_after(900, numbers(1000).map(wrap(path)), service, fast_forward=fast_forward)
-    path.unlink()
-    assert list(loader) == rest
-    assert tallied(path) == 1000 if in_full else tallied(path) < 190
-
-
 def late_coin(item):
     return item < 100 or coin(item)
 
@@ -201,16 +191,12 @@ def late_coin(item):
 @pytest.mark.parametrize("divide", [IterableWrapper.functions["sharding_filter"], dispatched])
 def test_a_kept_stage_that_starts_to_draw_late(service, divide):
     rest, loader = resumed_after(
-        200, divide(Rotating(300).map((1000).__rmod__)).filter(late_coin).map(augment), service
+        200,
+        divide(Rotating(300).map((1000).__rmod__)).filter(late_coin).shuffle(buffer_size=2).map(augment),
+        service,
+        fast_forward=True,
     )
     assert list(loader) == rest
-
-
-def test_which_functions_are_plain():
-    size, seen = 3, []
-    assert all(map(is_plain, [augment, len, str, partial(tally, "path"), lambda item: item * size]))
-    stateful = [Numbering(), Numbering().__call__, numbering_closure(), seen.append, partial(tag, seen), random.random]
-    assert not any(map(is_plain, [*stateful, lambda item: seen.append(item), lambda item, memo={}: item]))
 
 
 def sometimes(item):
@@ -219,7 +205,7 @@ def sometimes(item):
 
 def test_in_process_the_generators_that_have_changed_are_restored_and_no_other():
     seed_all(0)
-    with DataLoader2(numbers(50).map(sometimes)) as loader:
+    with DataLoader2(numbers(50).map(sometimes), save_graph=True) as loader:
         items = iter(loader)
         for _ in range(30):
             next(items)
@@ -240,9 +226,11 @@ def test_a_lambda_that_holds_a_global_generators_method():
 
 
 def test_saving_again_before_the_first_item_with_uneven_workers():
-    rest, loader = resumed_after(8, IterableWrapper([range(1), range(1, 12)]).sharding_filter().flatmap(), workers())
+    pipe = IterableWrapper([range(1), range(1, 12)]).sharding_filter().flatmap()
+    rest, loader = resumed_after(8, pipe, workers())
     iter(loader)
-    assert list(DataLoader2.from_state(loader.state_dict(), workers())) == rest == [8, 9, 10, 11]
+    (again := load(pipe)).load_state_dict(loader.state_dict())
+    assert list(again) == rest == [8, 9, 10, 11]
 
 
 class Mine(SequentialReadingService):
@@ -331,7 +319,7 @@ class SetEpoch:
 
 @pytest.mark.parametrize("service", [InProcessReadingService(reset_fn=SetEpoch()), workers(worker_reset_fn=SetEpoch())])
 def test_a_reset_function_that_counts_epochs(service):
-    with DataLoader2(numbers(0), reading_service=service) as loader:
+    with DataLoader2(numbers(0), reading_service=service, save_graph=True) as loader:
         list(loader)
         take(iter(loader), 4)
         restored = DataLoader2.from_state(loader.state_dict(), service)
@@ -349,20 +337,10 @@ class Lazy(IterDataPipe):
 
 
 def test_a_flag_is_not_restored_without_the_object_that_it_stands_for():
-    loader = DataLoader2(Lazy())
+    loader = DataLoader2(Lazy(), save_graph=True)
     list(loader)
     next(iter(loader))
     assert list(DataLoader2.from_state(loader.state_dict(), None)) == [1, 1, 1]
-
-
-def test_a_change_too_large_to_save_is_a_warning():
-    loader = DataLoader2(Rotating(400_000).header(3))
-    list(loader)
-    restored = DataLoader2.from_state(loader.state_dict(), None)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        iter(restored)
-    assert ["Rotating.order had changed" in str(warning.message) for warning in caught] == [True]
 
 
 def test_a_counter_from_itertools():
@@ -373,3 +351,51 @@ def test_a_counter_from_itertools():
     next(counter)
     carry.restore(changes)
     assert next(counter) == 7
+
+
+@pytest.mark.parametrize("service", [None, workers()])
+@pytest.mark.parametrize("wrap", [Tallying, partial(partial, tally)])
+@pytest.mark.parametrize("fast_forward", [None, False, True])
+def test_functions_are_left_out_only_if_that_is_declared(service, wrap, fast_forward, tmp_path):
+    path = tmp_path / "decoded"
+    rest, loader = resumed_after(900, numbers(1000).map(wrap(path)), service, fast_forward=fast_forward)
+    path.unlink()
+    assert list(loader) == rest
+    assert tallied(path) < 190 if fast_forward else tallied(path) == 1000
+
+
+SEEN = set()
+
+
+def is_new(item):
+    return item not in SEEN and not SEEN.add(item)
+
+
+def test_a_filter_of_duplicates_with_a_global_set():
+    SEEN.clear()
+    _, loader = resumed_after(60, IterableWrapper([*range(100)] * 2).filter(is_new), None)
+    SEEN.clear()
+    assert list(loader) == list(range(60, 100))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_filter_that_shares_a_generator_with_the_loop_is_refused(seed):
+    """Also where it happens to drop as many items as before, as it does for some of these seeds."""
+    random.seed(seed)
+    pipe = numbers(200).filter(coin).shuffle(buffer_size=10)
+    with DataLoader2(pipe) as loader:
+        for _ in zip(range(60), loader, strict=False):
+            random.random()
+        state = loader.state_dict()
+    (loader := DataLoader2(pipe)).load_state_dict(state)
+    with pytest.raises(ValueError, match=r"replay differs.*restart_epoch=True"):
+        iter(loader)
+
+
+def test_a_change_too_large_to_save_is_refused_until_the_epoch_is_restarted():
+    list(loader := DataLoader2(pipe := Rotating(400_000).header(3)))
+    (restored := DataLoader2(pipe)).load_state_dict(loader.state_dict())
+    with pytest.raises(ValueError, match=r"Rotating\.order had changed.*1 MiB.*restart_epoch=True"):
+        iter(restored)
+    restored.load_state_dict(loader.state_dict(), restart_epoch=True)
+    assert len(list(restored)) == 3

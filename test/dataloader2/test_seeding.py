@@ -10,7 +10,8 @@ import torch
 from support.loaders import augment, dispatched, workers
 from support.programs import started
 from torchdata.dataloader2 import DataLoader2, InProcessReadingService
-from torchdata.dataloader2.random import SeedGenerator, global_state
+from torchdata.dataloader2.random import SeedGenerator
+from torchdata.datapipes import _generators as global_state
 from torchdata.datapipes.iter import IterableWrapper, SampleMultiplexer, ShardingFilter
 
 SERVICES = {"none": None, "in process": InProcessReadingService(), "workers": workers()}
@@ -148,14 +149,15 @@ def test_global_state_follows_another_bit_generator(kind):
 
 
 @pytest.mark.parametrize(
-    ("pipe", "overlaps"),
+    "pipe",
     [
-        (IterableWrapper(range(40)).shuffle().sharding_filter().cycle(2), True),
-        (IterableWrapper(range(40)).shuffle().cycle(2).sharding_filter(), True),
-        (IterableWrapper(range(40)).cycle(2).shuffle().sharding_filter(), False),
-        (IterableWrapper(range(40)).sharding_filter().shuffle().cycle(2), False),
+        IterableWrapper(range(40)).shuffle().sharding_filter().cycle(3),
+        IterableWrapper(range(40)).shuffle().cycle(3).sharding_filter(),
+        IterableWrapper(range(40)).sharding_filter().shuffle().cycle(3),
+        IterableWrapper(range(40)).shuffle().sharding_filter().shuffle().cycle(3),
     ],
 )
-def test_a_warning_exactly_where_later_cycles_overlap(pipe, overlaps, recwarn):
-    assert (sorted(epochs(pipe, workers(), 1)[0]) != sorted([*range(40)] * 2)) == overlaps
-    assert any("second cycle" in str(warning.message) for warning in recwarn) == overlaps
+def test_each_cycle_has_each_item_once_in_a_new_order(pipe):
+    cycles = [epoch[start : start + 40] for epoch in epochs(pipe, workers(), 1) for start in (0, 40, 80)]
+    assert all(sorted(each) == list(range(40)) for each in cycles)
+    assert len(set(cycles)) == 9

@@ -1,7 +1,6 @@
 """The stored form of a state, and what happens to one that does not fit."""
 
 import io
-import os
 import pickle
 import pickletools
 import zlib
@@ -12,13 +11,12 @@ import torch
 from support import stored_states
 from support.loaders import Rotating, augment, dispatched, load, numbers, take, workers
 from support.programs import python
-from support.shards import write_shards
 from torchdata.dataloader2 import DataLoader2
 from torchdata.dataloader2._resume.state import FORMAT_VERSION
 from torchdata.dataloader2.adapter import Adapter
-from torchdata.datapipes.iter import FileLister, IterableWrapper, IterDataPipe
+from torchdata.datapipes.iter import IterableWrapper, IterDataPipe
 
-pytestmark = pytest.mark.filterwarnings("ignore:The pipeline in the state replaces")
+SHUFFLED = IterableWrapper(range(20)).shuffle().sharding_filter()
 
 
 def saved_after(count, loader):
@@ -31,7 +29,7 @@ def saved_after(count, loader):
 
 @pytest.fixture
 def saved():
-    return saved_after(7, load(IterableWrapper(range(20)).shuffle().sharding_filter()))
+    return saved_after(7, load(SHUFFLED))
 
 
 def test_a_new_process_resumes(tmp_path):
@@ -61,7 +59,13 @@ def test_stored_states_without_a_graph_still_resume(version, name, tmp_path, mon
     stored_states.write_data()
     with stored_states.own_loaders(2)[name] as loader:
         loader.load_state_dict(state)
-        assert [list(loader), list(loader)] == epochs
+        found = [list(loader), list(loader)]
+    if (name, version) == ("source", 2):
+        # The rest of the saved epoch has the same samples. A seed now gives another order, and other random numbers.
+        assert [key for key, *_ in found[0]] == [key for key, *_ in epochs[0]]
+        assert sorted(key for key, *_ in found[1]) == sorted(key for key, *_ in epochs[1])
+    else:
+        assert found == epochs
 
 
 @pytest.mark.skipif(torch.__version__ < "2.5", reason="`weights_only` does not accept bytes")
@@ -88,7 +92,7 @@ def test_a_loaded_state_comes_back_equal(saved):
 
 @pytest.mark.parametrize("asks_again", [False, True])
 def test_a_state_loads_until_an_item_has_been_taken(saved, asks_again):
-    with load(numbers(3)) as loader:
+    with load(SHUFFLED) as loader:
         items = iter(loader)
         loader.load_state_dict(saved[0])
         assert list(loader if asks_again else items) == saved[2]
@@ -115,28 +119,26 @@ def flipped(data, at):
     ("edit", "count", "words"),
     [
         (lambda state: {}, 3, "saved with 2 workers, and this loader has 3"),
-        (lambda state: {"world_size": 4}, 2, "saved by 4 ranks, and this job has 1"),
         (lambda state: {"format_version": 99}, 2, "version 99 is newer"),
         (lambda state: {"format_version": None}, 2, "damaged"),
         (lambda state: {"rank_0": None}, 2, "damaged"),
         (lambda state: {"rank_0": {"position": flipped(state["rank_0"]["position"], 50)}}, 2, "damaged"),
-        (lambda state: {"epoch_status": ("finished", False, None)}, 2, "damaged"),
     ],
 )
 def test_a_state_that_does_not_fit_is_refused_and_can_be_restarted(saved, edit, count, words):
     state, before, rest = saved
     state = {**state, **edit(state)}
-    loader = load(numbers(1), count)
+    loader = load(SHUFFLED, count)
     with pytest.raises(ValueError, match=f"{words}.*restart_epoch=True"):
         loader.load_state_dict(state)
     loader.load_state_dict(state, restart_epoch=True)
     assert list(loader) == before + rest
 
 
-@pytest.mark.parametrize("key", ["serialized_datapipe", "randomness_state", "epoch_status"])
+@pytest.mark.parametrize("key", ["randomness_state", "epoch_status"])
 def test_a_state_beyond_repair_says_so(saved, key):
-    with pytest.raises(ValueError, match="damaged"):
-        load(numbers(1)).load_state_dict({**saved[0], key: saved[0][key][:2]}, restart_epoch=True)
+    with pytest.raises(ValueError, match=r"damaged.*Not even"):
+        load(SHUFFLED).load_state_dict({**saved[0], "rank_0": None, key: saved[0][key][:2]}, restart_epoch=True)
 
 
 def test_something_else_is_no_state():
@@ -152,7 +154,7 @@ def test_the_old_name_for_restarting(saved):
 
 
 def test_between_epochs_a_state_fits_any_layout():
-    with load(IterableWrapper(range(20)).shuffle().sharding_filter()) as loader:
+    with load(SHUFFLED) as loader:
         loader.seed(1)
         list(loader)
         after_last = loader.state_dict()
@@ -174,7 +176,7 @@ class Lines(IterDataPipe):
 def test_a_source_that_ends_before_the_position(service, tmp_path):
     (tmp_path / "data").write_text("abcdefgh")
     state, _, _ = saved_after(
-        6, DataLoader2(Lines(tmp_path / "data").sharding_filter().map(str), reading_service=service)
+        6, DataLoader2(Lines(tmp_path / "data").sharding_filter().map(str), reading_service=service, save_graph=True)
     )
     (tmp_path / "data").write_text("abc")
     loader = DataLoader2.from_state(state, service)
@@ -183,17 +185,6 @@ def test_a_source_that_ends_before_the_position(service, tmp_path):
             iter(loader)
     loader.load_state_dict(state, restart_epoch=True)
     assert list(loader) == list("abc")
-
-
-def test_a_folder_that_has_lost_or_gained_a_file(tmp_path):
-    paths = write_shards(tmp_path, 4, 1)
-    state, _, _ = saved_after(1, load(FileLister(str(tmp_path)).shuffle().sharding_filter()))
-    os.remove(paths[3])
-    with pytest.raises(ValueError, match=r"FileLister had 4 items.*now has 3.*restart_epoch=True"):
-        DataLoader2.from_state(state, workers())
-    write_shards(tmp_path, 5, 1)
-    with pytest.warns(UserWarning, match="now has 5"):
-        DataLoader2.from_state(state, workers())
 
 
 def test_a_state_of_torchdata_0_9_is_refused(old_torchdata, tmp_path):
@@ -209,7 +200,7 @@ def test_a_state_with_keys_left_out_or_added(saved):
     state, _, rest = saved
     assert list(DataLoader2.from_state({**state, "epoch": 3}, workers())) == rest
     with pytest.raises(ValueError, match=r"keys are missing.*restart_epoch=True"):
-        DataLoader2.from_state({key: value for key, value in state.items() if key != "randomness_state"}, workers())
+        DataLoader2.from_state({key: value for key, value in state.items() if key != "format_version"}, workers())
     old_keys = {key: state[key] for key in ("serialized_datapipe", "reading_service_state", "randomness_state")}
     with pytest.warns(UserWarning, match="holds no position"):
         assert sorted(DataLoader2.from_state(old_keys, workers())) == list(range(20))
@@ -218,3 +209,21 @@ def test_a_state_with_keys_left_out_or_added(saved):
 def test_a_state_that_is_only_a_graph():
     state = {"serialized_datapipe": pickle.dumps(numbers(3)), "reading_service_state": None}
     assert list(DataLoader2.from_state(state, workers())) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("name", stored_states.AFTER_A_SOURCE)
+def test_stored_states_in_the_first_order_of_tar_samples_go_on_in_it(name, tmp_path, monkeypatch):
+    state, rest = pickle.loads(stored_states.path("2-sources").read_bytes())[name]
+    monkeypatch.chdir(tmp_path)
+    stored_states.write_data()
+    for steps in 3, len(rest) - 3:
+        with stored_states.loader_after_a_source(name) as loader:
+            loader.load_state_dict(state)
+            found, state = take(iter(loader), steps), loader.state_dict()
+        expected, rest = rest[:steps], rest[steps:]
+        assert found == expected or name == "between short epochs"
+    if name == "between short epochs":
+        # The next epoch has a new order, and the samples that it had before.
+        assert len(found) == 12 and set(found) < set(
+            pickle.loads(stored_states.path("2-sources").read_bytes())[name][1]
+        )

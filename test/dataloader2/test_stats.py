@@ -7,7 +7,7 @@ from expecttest import assert_expected_inline
 from support.loaders import Local, dispatched, load, numbers, workers
 from torchdata.dataloader2 import DataLoader2
 from torchdata.dataloader2.graph import list_dps, traverse_dps
-from torchdata.dataloader2.stats import Recorder
+from torchdata.dataloader2.stats import Recorder, Stats
 from torchdata.datapipes.iter import IterableWrapper
 
 
@@ -72,7 +72,7 @@ def test_the_table():
     recorder = Recorder()
     recorder.add([((1, 1, "Mapper(decode)"), 1200, 3.0, 2), ((1, 0, "Shuffler"), 1202, 1.0, 0)])
     assert_expected_inline(
-        str(recorder.stats()),
+        str(Stats(recorder.stats(), left_over=0)),
         """\
 stage                 items    own time   share  skipped
 Shuffler              1,202     1.000 s   25.0%
@@ -81,6 +81,6 @@ The training loop waited 0.000 s. Skipped: 2.""",
     )
 
 
-def test_stats_need_profile():
-    with pytest.raises(RuntimeError, match="profile=True"):
-        load(numbers(1)).stats()
+def test_times_need_profile():
+    with pytest.raises(KeyError, match="profile=True"):
+        load(numbers(1)).stats()["stages"]

@@ -69,7 +69,7 @@ def test_what_a_third_party_stage_skips_is_shown_and_checked(tmp_path):
         assert loader.stats()["skipped"] == 1
     _, loader = resumed_after(20, pipe, None)
     (tmp_path / "4").touch()
-    with pytest.warns(UserWarning, match="1 items were skipped by Lenient 1 in the saved run, and 2 now"):
+    with pytest.raises(ValueError, match="1 items were skipped by Lenient 1 in the saved run, and 2 now"):
         list(loader)
 
 
@@ -80,12 +80,6 @@ class Twice(Stage):
 
     def declare_traits(self):
         return Traits(drops=False, looks=False, changes=False, settings={}, passes=2)
-
-
-def test_a_third_party_cycle_is_known_by_its_traits():
-    pipe = Twice(IterableWrapper(range(8)).shuffle().sharding_filter())
-    with pytest.warns(UserWarning, match="shares may overlap"), DataLoader2(pipe, reading_service=workers()) as loader:
-        list(loader)
 
 
 class Renamed(Mapper):
@@ -146,11 +140,12 @@ def test_at_most_a_tenth_is_decoded_again(name, is_random, service, tmp_path, ca
     pipe = ENDINGS[name](numbers(1000).shuffle(buffer_size=20), path := tmp_path / "decoded")
     pipe = (pipe.map(augment) if is_random else pipe).batch(4)
     stop = sum(1 for _ in pipe) * 9 // 10
-    rest, loader = resumed_after(stop, pipe, service)
+    rest, loader = resumed_after(stop, pipe, service, fast_forward=True)
     path.unlink()
     assert list(loader) == rest
-    assert tallied(path) <= 110 + 90
-    assert "in full" not in caplog.text
+    # A function that reads ahead may have drawn for items that were not delivered.
+    is_slow = is_random and name == "async"
+    assert ("in full" in caplog.text, tallied(path) > 110 + 90) == (is_slow, is_slow)
 
 
 async def drawing(item):
@@ -167,14 +162,17 @@ async def drawing(item):
         numbers(200).filter(is_kept).threadpool_map(repr, scheduled_tasks=5).map(augment),
     ],
 )
-def test_stages_that_read_ahead_resume_exactly(pipe, service):
-    rest, loader = resumed_after(41, pipe, service)
+@pytest.mark.parametrize("fast_forward", [None, True])
+def test_stages_that_read_ahead_resume_exactly(pipe, service, fast_forward):
+    rest, loader = resumed_after(41, pipe, service, fast_forward=fast_forward)
     assert list(loader) == rest
 
 
 @pytest.mark.parametrize("service", [None, workers(1)])
 def test_the_items_that_are_left_may_all_be_bad(service, tmp_path):
-    rest, loader = resumed_after(5, numbers(6).map_or_skip(partial(failing_some, tmp_path / "seen")), service)
+    rest, loader = resumed_after(
+        5, numbers(6).map_or_skip(partial(failing_some, tmp_path / "seen")), service, fast_forward=True
+    )
     assert rest == []
     # The state was taken after the last item, so the next epoch starts at once.
     assert list(loader) == [0, 1, 2, 3, 4]
@@ -184,7 +182,7 @@ def test_a_failed_item_is_not_counted_as_dropped(tmp_path):
     def refuse_five(item):
         return item % 2 if item != 5 or (tmp_path / "mended").exists() else 1 / 0
 
-    items = iter(loader := DataLoader2(numbers(10).filter(lambda item: bool(refuse_five(item)))))
+    items = iter(loader := DataLoader2(numbers(10).filter(lambda item: bool(refuse_five(item))), save_graph=True))
     assert [next(items), next(items)] == [1, 3]
     with pytest.raises(ZeroDivisionError):
         next(items)
@@ -200,6 +198,29 @@ class Opaque(IterDataPipe):
         yield from self.source
 
 
+class Pure(Stage):
+    def __init__(self, source, function):
+        super().__init__(source)
+        self.function = function
+
+    def process_items(self, items):
+        yield from map(self.function, items)
+
+    def declare_traits(self):
+        return Traits(count=same_count, drops=False, holds=False, functions=(self.function,), pure=True)
+
+
+def test_a_stage_may_declare_that_its_function_remembers_nothing(tmp_path):
+    rest, loader = resumed_after(90, Pure(numbers(100), partial(tally, path := tmp_path / "seen")), None)
+    path.unlink()
+    assert (list(loader), tallied(path)) == (rest, 10)
+
+
+def test_a_third_party_cycle_gives_each_item_once_in_each_pass():
+    items = list(load(Twice(IterableWrapper(range(8)).shuffle().sharding_filter())))
+    assert sorted(items[:8]) == sorted(items[8:]) == list(range(8))
+
+
 class Transform:
     def __call__(self, item):
         return item
@@ -211,7 +232,7 @@ class Transform:
         (numbers(40).map(str).shuffle(), "Shuffler holds items.*Decode after it"),
         (Opaque(numbers(40).map(str)), "Opaque holds items.*give it traits"),
         (numbers(40).map(Transform()), r"Mapper\(Transform\) may remember.*fast_forward=True"),
-        (numbers(40).repeat(2).map(str), "Repeater yields an object twice"),
+        (Pure(numbers(40).repeat(2), str), "Repeater yields an object twice"),
     ],
 )
 def test_a_full_replay_is_logged_once_with_its_remedy(pipe, words, caplog):
@@ -223,7 +244,7 @@ def test_a_full_replay_is_logged_once_with_its_remedy(pipe, words, caplog):
 
 
 def test_a_long_replay_shows_progress(monkeypatch, caplog):
-    monkeypatch.setattr("torchdata.dataloader2._resume.track._PROGRESS_SECONDS", 0)
+    monkeypatch.setattr("torchdata.dataloader2._resume.replay._PROGRESS_SECONDS", 0)
     list(resumed_after(3, numbers(5), None)[1])
     assert "replayed 2 of 3 items" in caplog.text
 

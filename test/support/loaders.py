@@ -25,7 +25,7 @@ def workers(count=2, method="fork", **options):
 
 
 def load(pipe, count=2, method="fork", **options):
-    return DataLoader2(pipe, reading_service=workers(count, method, **options))
+    return DataLoader2(pipe, reading_service=workers(count, method, **options), save_graph=True)
 
 
 def numbers(count):
@@ -50,8 +50,10 @@ def resumed_after(count, pipe, service, **options):
     with DataLoader2(pipe, reading_service=service) as loader:
         items = iter(loader)
         take(items, count)
-        state = loader.state_dict()
-        return list(items), DataLoader2.from_state(state, service, **options)
+        state, rest = loader.state_dict(), list(items)
+    loader = DataLoader2(pipe, reading_service=service)
+    loader.load_state_dict(state, **options)
+    return rest, loader
 
 
 def until_error(items):

@@ -3,6 +3,7 @@
 usage, in `test/`: python -m support.stored_states
 """
 
+import itertools
 import os
 import pickle
 import tempfile
@@ -32,7 +33,7 @@ def pipeline(buffer=8, batch=2):
 
 
 def state_and_later_epochs(service):
-    with DataLoader2(pipeline(), reading_service=service) as loader:
+    with DataLoader2(pipeline(), reading_service=service, save_graph=True) as loader:
         loader.seed(1)
         list(loader)
         items = iter(loader)
@@ -46,7 +47,7 @@ def own_loaders(count):
     source = TarSamples(".", shuffle=True, buffer_size=8)
     pipes = {"ledger": (chain.shuffle(buffer_size=3), 2), "source": (source, count)}
     return {
-        name: DataLoader2(pipe.map_or_skip(odd_key).map(augment), reading_service=workers(count), save_graph=False)
+        name: DataLoader2(pipe.map_or_skip(odd_key).map(augment), reading_service=workers(count))
         for name, (pipe, count) in pipes.items()
     }
 
@@ -67,6 +68,32 @@ def own_state_and_later_epochs(name):
             take(items := iter(loader), 13)
             state, epochs = loader.state_dict(), [list(items), list(loader)]
     return state, epochs
+
+
+# For each pipeline: the options of its `TarSamples`, the stages after that, and the steps before its state is taken.
+AFTER_A_SOURCE = {
+    "replayed": ({}, lambda source: source.shuffle(buffer_size=5), 13),
+    "cycle": ({}, lambda source: source.cycle(), 95),
+    "cycle of two": ({"epoch_size": 25}, lambda source: source.header(99).cycle(2), 30),
+    "in a short epoch": ({"epoch_size": 30}, lambda source: source, 11),
+    "between short epochs": ({"epoch_size": 15}, lambda source: source, 0),
+}
+
+
+def loader_after_a_source(name):
+    options, stages, _ = AFTER_A_SOURCE[name]
+    pipe = stages(TarSamples(".", shuffle=True, buffer_size=8, **options)).map(checked_key)
+    return DataLoader2(pipe, reading_service=workers(2), save_graph=False)
+
+
+def state_and_next_items(name):
+    """`format-2-sources.pickle` has these by name, as the release that wrote format 2 gave them."""
+    with loader_after_a_source(name) as loader:
+        loader.seed(1)
+        list(itertools.islice(loader, 50))
+        items = iter(loader) if (steps := AFTER_A_SOURCE[name][2]) else loader
+        take(items, steps)
+        return loader.state_dict(), list(itertools.islice(items, 30))
 
 
 if __name__ == "__main__":

@@ -1,88 +1,94 @@
 """Starts and ends epochs in the main process, over whatever a reading service has made of the graph."""
 
 import warnings
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from operator import and_
 from typing import Any
 
-from torchdata.dataloader2._resume import logger, shortcuts
+from torchdata.dataloader2._resume import RESTART_HINT, logger, shortcuts
 from torchdata.dataloader2._resume.carry import DECLARED, described
-from torchdata.dataloader2._resume.epoch import Epoch
+from torchdata.dataloader2._resume.epoch import Epoch, of_process
 from torchdata.dataloader2._resume.peers import Peers
-from torchdata.dataloader2._resume.position import EpochSeeds, Order, Origin, PastEpoch, Position, Progress
-from torchdata.dataloader2._resume.track import ShortcutFailed
-from torchdata.dataloader2._resume.tracker import Tracker
+from torchdata.dataloader2._resume.process import ProcessGraph
+from torchdata.dataloader2._resume.records import EpochSeeds, Origin, PastEpoch, Position, Progress, Start
+from torchdata.dataloader2._resume.replay import ShortcutFailed
+from torchdata.dataloader2._resume.seeking import cannot_seek
 from torchdata.dataloader2._run import profile
 from torchdata.dataloader2._run.passes import Pass, call_each
 from torchdata.dataloader2.graph.settings import fill_in_seeds, set_graph_random_seed
 from torchdata.dataloader2.graph.utils import is_pipe, pipes_of
-from torchdata.dataloader2.random import SeedGenerator, global_state
+from torchdata.dataloader2.random import SeedGenerator
 from torchdata.dataloader2.reading_service.layout import hooks_of, runner_of
 from torchdata.dataloader2.reading_service.sequential import is_built_in
 from torchdata.dataloader2.stats import Recorder
+from torchdata.datapipes import _generators
+from torchdata.datapipes._hashing import digest
 from torchdata.datapipes._traits import is_stock
 
 
 class Engine:
     def __init__(self, datapipe: Any, service: Any, recorder: Recorder | None, peers: Peers) -> None:
-        self.datapipe = datapipe
-        self._service, self._recorder, self._peers = service, recorder, peers
+        self.datapipe, self.peers = datapipe, peers
+        self._service, self._recorder = service, recorder
         self._runner = runner_of(service, datapipe)
-        self._tracker = Tracker(datapipe, hooks_of(service).values(), is_main=True)
+        self._main = ProcessGraph(datapipe, hooks_of(service).values(), is_main=True)
         # The last epoch that has started. It stays if the next one fails to.
         self.epoch: Epoch | None = None
-        # What a start that has failed had set out from. It may have changed the graph since.
+        # The state before the last failed start, so that a retry begins from the same place.
         self._attempted: Origin | None = None
         self._warnings: set[str] = set()
 
-    def start(self, seeds: EpochSeeds, origin: Origin | None, is_legacy: bool) -> Epoch:
+    def start(self, seeds: EpochSeeds, origin: Origin | None) -> Epoch:
         """Start an epoch on all ranks. `origin` is what a saved run had carried up to here."""
         error = self._conclude(True)
-        last, start = self.epoch, origin if origin is not None else self.next_origin()
-        peers = self._peers.share_origin(start)
-        try:
-            if origin:
-                epoch = self._resume(seeds, Position(origin, is_legacy=is_legacy), None)
-            else:
-                if self._attempted is not None:
-                    self._tracker.carry.restore(start.changes[0] if start.changes else {})
-                self._attempted = start
-                if last is not None and self._runner is not None and (past := last.as_past()):
-                    self._remember(last, past)
-                fresh = Position(start, is_legacy=is_legacy)
-                epoch = self._open(seeds, fresh, kept=last.caches_kept if last else (), error=error)
-        except Exception:
-            self._peers.report_failure()
-            raise
-        return self._begun(epoch, peers)
+        start = origin if origin is not None else self.next_origin()
+        told, seeds = self.peers.share_origin(start), self.peers.with_shared_seed(seeds)
+        if origin:
+            return self._on_all_ranks(partial(self._resume, seeds, Position(origin), None), told)
+        return self._on_all_ranks(partial(self._go_on, seeds, start, error), told)
 
-    def resume(self, seeds: EpochSeeds, saved: Position, fast_forward: bool | None, peers: Sequence[bytes]) -> Epoch:
-        """Go on with a saved epoch. The ranks have agreed on its seeds before, and need not be in step."""
-        try:
-            epoch = self._resume(seeds, saved, fast_forward)
-        except Exception:
-            self._peers.report_failure()
-            raise
-        return self._begun(epoch, peers)
+    def resume(self, seeds: EpochSeeds, saved: Position, fast_forward: bool | None, told: Sequence[bytes]) -> Epoch:
+        """Go on with a saved epoch, on all ranks."""
+        return self._on_all_ranks(partial(self._resume, self.peers.with_shared_seed(seeds), saved, fast_forward), told)
 
-    def _begun(self, epoch: Epoch, peers: Sequence[bytes]) -> Epoch:
-        epoch.connect(self._peers, tuple(peers))
+    def _on_all_ranks(self, open_epoch: Callable[[], Epoch], told: Sequence[bytes]) -> Epoch:
+        """An epoch starts on all ranks with the same plans, or on none."""
+        try:
+            epoch = open_epoch()
+            plans = sorted({digest(each) for each in {id(each): each for each in epoch.plans if each}.values()})
+        except Exception:
+            self.peers.report_failure()
+            raise
+        self.peers.confirm_start([plans, epoch.readers])
+        epoch.connect(self.peers, tuple(told))
         self.epoch, self._attempted = epoch, None
         return epoch
 
+    def _go_on(self, seeds: EpochSeeds, origin: Origin, error: Exception | None) -> Epoch:
+        """Open an epoch on the graphs as the last one has left them. `error` is a child's failure at its end."""
+        last = self.epoch
+        if self._attempted is not None:
+            self._main.carry.restore(of_process(origin.changes, 0, {}), may_lose=True)
+        self._attempted = origin
+        if last is not None and self._runner is not None and (past := last.as_past()):
+            self._remember(last, past)
+        if error is not None:
+            raise error
+        return self._open(seeds, Position(origin), kept=last.caches_kept if last else ())
+
     def _resume(self, seeds: EpochSeeds, saved: Position, fast_forward: bool | None) -> Epoch:
         self._settle()
-        callers, history = global_state.capture(), saved.origin.history
+        callers, history = _generators.capture(), saved.origin.history
         for past in history:
             self._repeat(past)
         slow_because = None
-        if fast_forward is None and (history or not is_built_in(self._service)):
-            # If the shortcut fails, the epoch is started a second time, which a hook or a custom service would notice.
+        if fast_forward is None and not saved.readers and (history or not is_built_in(self._service)):
+            # If a shortcut fails, the epoch is started a second time, which a hook or a custom service would notice.
             fast_forward, slow_because = False, "a hook, a memory cache or a custom reading service shapes the graph"
         datapipe = self.datapipe
         while True:
-            global_state.restore(callers | saved.main.first_globals)
+            _generators.restore(callers | saved.main.first_globals)
             try:
                 epoch = self._open(seeds, saved, fast_forward, is_restored=True)
                 break
@@ -101,19 +107,20 @@ class Engine:
         """Have children that start later repeat this epoch."""
         assert self._runner is not None
         counts = past.caches[1:] or [0] * self._runner.children
-        orders = [Order(past.seeds.run, caches_wanted=count, is_legacy=past.is_legacy) for count in counts]
-        self._runner.remember(epoch.number, orders)
+        starts = [
+            Start(past.seeds, caches_wanted=n, plans=of_process(past.plans, i, {})) for i, n in enumerate(counts, 1)
+        ]
+        self._runner.remember(epoch.number, starts)
 
     def _repeat(self, past: PastEpoch) -> None:
         """Run an epoch that changed the graph, as far as is needed to change it in the same way."""
-        global_state.restore(past.first_globals)
+        _generators.restore(past.first_globals)
         in_main, *in_children = past.caches or (0,)
         # Children fill their caches by themselves, unless the main process needs their items for one of its own.
-        needs_items = in_main > self._tracker.loaded_caches().bit_count()
-        wanted = () if needs_items else in_children or [0]
-        epoch = self._open(past.seeds, Position(is_legacy=past.is_legacy), wanted=wanted)
+        needs_items = in_main > self._main.loaded_caches().bit_count()
+        epoch = self._open(past.seeds, Position(plans=past.plans), wanted=() if needs_items else in_children or [0])
         if needs_items:
-            self._tracker.fill_caches(in_main)
+            self._main.fill_caches(in_main)
         if self._runner is not None:
             if not needs_items:
                 self._runner.drain()
@@ -129,64 +136,54 @@ class Engine:
         is_restored: bool = False,
         kept: Sequence[int] = (),
         wanted: Sequence[int] = (),
-        error: Exception | None = None,
     ) -> Epoch:
         """Seed and reset the graph, which must have settled, and bring every process to its part of `saved`."""
-        tracker, runner, changes = self._tracker, self._runner, saved.origin.changes
-
-        def changes_of(process: int) -> Any:
-            return changes[process] if process < len(changes) else {}
-
-        def order(process: int, progress: Progress) -> Order:
-            return Order(
-                seeds.run,
-                changes_of(process) if is_restored else None,
-                kept[process] if kept else None,
-                progress,
-                saved.cuts if process or runner is None else (),
-                fast_forward,
-                wanted[min(process, len(wanted)) - 1] if process and wanted else None,
-                saved.is_legacy,
-                seeds.is_seeded and bool(seeds.run and seeds.run[1]),
+        runner, origin = self._runner, saved.origin
+        starts = [
+            Start(
+                seeds,
+                changes=of_process(origin.changes, process, {}) if is_restored else None,
+                may_lose=origin.may_lose,
+                caches_kept=kept[process] if kept else None,
+                caches_wanted=wanted[min(process, len(wanted)) - 1] if process and wanted else None,
+                fast_forward=fast_forward,
+                last_plans=of_process(origin.plans, process, {}),
+                plans=of_process(saved.plans, process, {}),
+                listings=of_process(saved.listings, process, None),
             )
-
-        tracker.prepare(order(0, saved.main))
-        first_globals, old = global_state.capture(), self.datapipe
-        generator = SeedGenerator._from_state(seeds.generator)
-        seeds = self._seed(generator, seeds)
-        if error is not None:
-            # Only now, when the other ranks have their seed and can be told.
-            raise error
+            for process in range(1 if runner is None else 1 + runner.children)
+        ]
+        self._main.prepare(starts[0])
+        first_globals, old = _generators.capture(), self.datapipe
+        generator = self._seed(seeds)
         run = Pass(self.datapipe, None if self._recorder is None else profile.MAIN)
-        epoch = Epoch(seeds, generator, tracker, run, runner, saved, first_globals)
-        jumps = epoch.reads_workers and (bool(saved.workers) or not saved.items)
-        if saved.workers and not epoch.reads_workers and (saved.shares or saved.cuts):
-            raise shortcuts.cannot_seek()
-        if jumps and saved.workers and not saved.shares and not fast_forward:
-            jumps = not run.chain.steps or (fast_forward is None and not any(map(shortcuts.remembers, run.chain.steps)))
+        epoch = Epoch(seeds, generator, self._main, run, runner, saved, first_globals)
+        jumps = runner is not None and _workers_find_position(epoch, saved, fast_forward)
         workers = saved.workers if jumps else ()
         if runner is not None:
-            progress = [*workers, *[Progress()] * (runner.children - len(workers))]
-            orders = [(order(child, each), changes_of(child)) for child, each in enumerate(progress, 1)]
-            epoch.start_children(orders, None if self._recorder is None else self._recorder.add)
+            children = [
+                (
+                    start._replace(progress=of_process(workers, child, Progress())),
+                    of_process(origin.changes, child + 1, {}),
+                )
+                for child, start in enumerate(starts[1:])
+            ]
+            epoch.start_children(children, None if self._recorder is None else self._recorder.add)
         taken = sum(each.items for each in workers) if epoch.reads_workers else None
-        opening = tracker.open(run, order(0, saved.main), self.datapipe is not old, None, taken, jumps)
-        epoch.openings.insert(0, opening)
+        main = starts[0]._replace(progress=saved.main)
+        epoch.started.insert(0, self._main.open(run, main, self.datapipe is not old, None, taken, jumps))
         return epoch
 
-    def _seed(self, generator: SeedGenerator, seeds: EpochSeeds) -> EpochSeeds:
-        is_fresh = seeds.shared is None
-        if self._service is None:
-            if is_pipe(self.datapipe):
-                (set_graph_random_seed if seeds.is_seeded else fill_in_seeds)(self.datapipe, generator)
-        else:
-            self._peers.use_seed(seeds.shared)
+    def _seed(self, seeds: EpochSeeds) -> SeedGenerator:
+        generator = SeedGenerator._from_state(seeds.generator)
+        if self._service is not None:
+            self.peers.use_seed(seeds)
             if reset := self._service.initialize_iteration(generator):
                 self.datapipe = reset(self.datapipe)
             generator._move_on()
-        shared = self._peers.shared_seed
-        run = seeds.run or (seeds.generator[0] if shared is None else shared, 0)
-        return seeds._replace(shared=shared, run=self._peers.first_run(run) if is_fresh else run)
+        elif is_pipe(self.datapipe):
+            (set_graph_random_seed if seeds.is_seeded else fill_in_seeds)(self.datapipe, generator)
+        return generator
 
     def finish(self) -> None:
         """The epoch has run out."""
@@ -194,8 +191,8 @@ class Engine:
         assert epoch is not None
         epoch.has_run_out = True
         error = self._conclude(epoch.ends_together)
-        is_shared = epoch.ends_together and self._peers.has_memory
-        epoch.peers = self._peers.share_origin(self.next_origin()) if is_shared else ()
+        is_shared = epoch.ends_together and self.peers.has_memory
+        epoch.peers = self.peers.share_origin(self.next_origin()) if is_shared else ()
         if error is not None:
             raise error
 
@@ -211,17 +208,17 @@ class Engine:
             epoch.peers = ()
             for message in epoch.doubts():
                 self._warn(message)
-        if not self._peers.has_memory and not (epoch and any(epoch.caches_kept)):
+        if not self.peers.has_memory and not (epoch and any(epoch.caches_kept)):
             return error
         # For the main process, the workers and the dispatcher: the caches that are loaded in all of them.
         roles = [[], [], []] if epoch is None else epoch.roles()
         common = [reduce(and_, (epoch.caches_kept[each] for each in role), -1) if epoch else -1 for role in roles]
-        common = self._peers.common_bits(common) if with_peers else common
+        common = self.peers.common_bits(common) if with_peers else common
         if epoch is not None and epoch.keep_shared_caches(common):
             self._warn(
                 "`in_memory_cache` has filled in some workers or ranks and not in others, after a `shuffle` that comes "
-                "before the sharding. Their shares would overlap, so it starts again. Shard first and shuffle after "
-                "the cache, or give it room for a whole share."
+                "before the sharding. They would yield the same items, so it starts again, which is slow. Shard first "
+                "and shuffle after the cache, or give it more room."
             )
         return error
 
@@ -234,46 +231,63 @@ class Engine:
         """What the epochs so far leave to the next. The last must be finished."""
         if self._attempted is not None:
             return self._attempted
-        own, epoch = self._tracker.carry.changes(), self.epoch
+        own, epoch = self._main.carry.changes(), self.epoch
         if epoch is None:
             # A `state_dict` that fails before anything has run has nothing to tell.
             return Origin((), ({path: value for path, value in own.items() if value or path[-1] != DECLARED},))
         past = epoch.as_past()
         # Workers often hold equal values, and a pickle stores one object once.
         one: dict[bytes | None, bytes | None] = {}
-        changes = [own, *(summary.changes for summary in epoch.summaries[1:])]
+        changes = [own, *(report.changes for report in epoch.ended[1:])]
         return Origin(
             (*epoch.origin.history, past) if past else epoch.origin.history,
             tuple({path: one.setdefault(value, value) for path, value in each.items()} for each in changes),
+            epoch.plans,
         )
 
     @property
     def may_carry(self) -> bool:
         """Whether the epoch under way may leave anything to the next, here or on another rank."""
         epoch = self.epoch
-        return self._peers.has_memory or bool(epoch and (epoch.has_memory or epoch.origin or epoch.has_grown))
+        return self.peers.has_memory or bool(epoch and (epoch.has_memory or epoch.origin or epoch.has_grown))
 
     def report(self) -> None:
         if self._recorder is not None:
-            self._recorder.add(self._tracker.run.news() or [])
+            self._recorder.add(self._main.run.news() or [])
 
     def _close(self) -> None:
         if self._runner is not None:
             self._runner.interrupt()
         if self.epoch is not None:
             self.epoch.items = iter(())
-        self._tracker.run.close()
+        self._main.run.close()
         self.report()
 
     def _settle(self) -> None:
         """End the pass, and wait until the graph is fit for another."""
         self._close()
-        self._tracker.close()
+        self._main.close()
 
     def shutdown(self) -> None:
         self._close()
-        self._tracker.track.close()
+        self._main.current.body = iter(())
         call_each(filter(is_stock, pipes_of(self.datapipe)), "shutdown")
+
+
+def _workers_find_position(epoch: Epoch, saved: Position, fast_forward: bool | None) -> bool:
+    """Whether the main process can start where the workers do. Otherwise it reads their items from the start."""
+    steps = epoch.run.chain.steps
+    if saved.readers:
+        if not epoch.reads_workers:
+            raise cannot_seek()
+        if fast_forward is False and any(shortcuts.remembers(step, None) for step in steps):
+            raise ValueError(
+                f"`fast_forward=False` cannot run the functions that come after the workers on the items before the "
+                f"position, since the source seeks. Move them before `pin_memory`. {RESTART_HINT}"
+            )
+        return True
+    is_known = bool(saved.workers) and not any(shortcuts.remembers(step, fast_forward) for step in steps)
+    return epoch.reads_workers and (not saved.taken or (is_known and (fast_forward is not False or not steps)))
 
 
 def _report_resume(epoch: Epoch, saved: Position, slow_because: str | None) -> None:
@@ -284,13 +298,13 @@ def _report_resume(epoch: Epoch, saved: Position, slow_because: str | None) -> N
             "such as a file descriptor, give its object `state_dict` and `load_state_dict`.",
             ", ".join(sorted(found)),
         )
-    reasons = [opening.slow_because for opening in epoch.openings]
-    for role in epoch.roles()[2] if saved.items else ():
-        if epoch.openings[role].calls_functions or epoch.openings[role].reads_shards:
+    reasons = [report.slow_because for report in epoch.started]
+    for process in epoch.roles()[2] if saved.items else ():
+        if epoch.started[process].calls_functions or epoch.started[process].reads_archives:
             reasons.append(
                 "`sharding_round_robin_dispatch` deals every item anew. Put it right after the list of files"
             )
-    if saved.items and slow_because and epoch.calls_functions:
+    if saved.items and slow_because and any(report.calls_functions for report in epoch.started):
         reasons.append(slow_because)
     if reason := next(filter(None, reasons), None):
         logger.warning("Resuming replays the skipped items in full, because %s.", reason)

@@ -10,7 +10,7 @@ from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 from torchdata.dataloader2._run.profile import stage_name
 from torchdata.dataloader2.graph.partition import dispatched_branch, replicable_branch, substitute
 from torchdata.dataloader2.graph.sharding import Dealt, give_share, sharding_points
-from torchdata.dataloader2.reading_service.layout import hooks_of, layout_of, ranked_members
+from torchdata.dataloader2.reading_service.layout import hooks_of, layout_of, ranked_member
 from torchdata.dataloader2.reading_service.sequential import is_built_in, members
 from torchdata.datapipes._base import Pipe
 from torchdata.datapipes._ranks import rank_and_world_size, require_distributed
@@ -32,14 +32,14 @@ def loader_length(datapipe: Any, service: Any) -> int:
         raise _unknown("it has a custom reading service", no_remedy)
     for name in hooks_of(service):
         raise _unknown(f"its reading service has a {name}", no_remedy)
-    workers, is_distributed = layout_of(service)
+    workers, ranked = layout_of(service).workers, ranked_member(service)
     counter, world_size = _Counter(datapipe), rank_and_world_size()[1]
     tells_workers = workers > 1 and any(getattr(member, "torch_worker_info", False) for member in members(service))
     if tells_workers and not sharding_points(datapipe, _WORKERS) and dispatched_branch(datapipe) is None:
         if (total := traits_of(datapipe).total) is None:
             raise _unknown("with `torch_worker_info`, a pipe may divide the items among the workers unseen")
         return total
-    if not is_distributed:
+    if ranked is None:
         if world_size > 1 and counter.is_synced and traits_of(datapipe).total is None:
             raise _unknown("`fullsync` cuts it to the other ranks' lengths")
         return counter.on_rank(datapipe, workers)
@@ -47,16 +47,12 @@ def loader_length(datapipe: Any, service: Any) -> int:
         require_distributed("`DistributedReadingService`")
     except RuntimeError as error:
         raise _unknown("the number of ranks is not known yet", str(error)) from None
-    ranked = ranked_members(service)[0]
-    points, (own, size), lengths = sharding_points(datapipe, _RANKS), ranked._place(), []
-    # Shares of torch's filter never grow with the rank. Any other sharding point is asked about each.
-    is_falling = all(is_stock(point) and not traits_of(point).seeks for point in points)
-    ranks = [own] if ranked._uneven == "keep" else [0, size - 1] if is_falling else range(size)
+    points, (own, size), lengths = sharding_points(datapipe, _RANKS), ranked.place(), []
     with counter.doubting(datapipe, points if size > 1 else []) as doubted:
-        for rank in ranks:
+        for rank in [own] if ranked.uneven == "keep" else range(size):
             with counter.sharded(points, size, rank, _RANKS):
                 lengths.append(counter.on_rank(doubted, workers))
-    return max(lengths) if ranked._uneven == "pad" else min(lengths)
+    return {"share": sum(lengths) // size, "pad": max(lengths)}.get(ranked.uneven, min(lengths))
 
 
 class _Sized(Dealt[Any]):

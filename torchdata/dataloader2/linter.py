@@ -1,13 +1,10 @@
 """Checks a graph for common mistakes."""
 
-import warnings
 from typing import Any
 
 from torchdata.dataloader2.graph import DataPipe
 from torchdata.dataloader2.graph.sharding import is_sharding_point
 from torchdata.dataloader2.graph.utils import has_method
-from torchdata.dataloader2.random.later_passes import is_shuffle
-from torchdata.datapipes._traits import traits_of
 from torchdata.datapipes.utils.topology import upstream_of
 
 
@@ -24,26 +21,3 @@ def _check_shuffle_before_sharding(datapipe: DataPipe) -> bool:
         elif is_sharding_point(pipe) and inputs:
             return False
     return True
-
-
-def _warn_of_reshuffled_shards(datapipe: DataPipe) -> None:
-    """A seed lasts one pass, so in later cycles each worker shuffles in its own way before it takes its share."""
-    # For each pipe, the shufflers that its items have passed.
-    passed: dict[int, set[int]] = {}
-    sharded: set[int] = set()
-    cycled: set[int] = set()
-    for pipe, inputs in upstream_of(datapipe):
-        shufflers = passed[id(pipe)] = set().union(*(passed.get(id(source), ()) for source in inputs))
-        if is_shuffle(pipe):
-            shufflers.add(id(pipe))
-        elif is_sharding_point(pipe):
-            sharded |= shufflers
-        elif traits_of(pipe).passes > 1:
-            cycled |= shufflers
-    if sharded & cycled:
-        warnings.warn(
-            "`cycle` repeats a `shuffle` that comes before a sharding point, so from the second cycle on the shares "
-            "may overlap and miss items. Write `cycle().shuffle().sharding_filter()` or "
-            "`sharding_filter().shuffle().cycle()`.",
-            stacklevel=1,
-        )

@@ -12,20 +12,33 @@ __all__ = ["Stats"]
 class Stats(dict[str, Any]):
     """A plain dict that prints as a table.
 
-    `stages` lists a dict for each stage, from the source on: `name`, `items`, `seconds` (its own time, summed over
-    workers), `share` (of all stages' time) and `skipped`. `skipped` is their sum, and `wait_seconds` is how long the
-    training loop has waited for the loader.
+    `left_over` counts this rank's items that were too few for another step of all ranks. With a `Mix`, `sources` has
+    the `samples` and `passes` of each source. The other keys need `profile=True`. `stages` lists a dict for each stage,
+    from the source on: `name`, `items`, `seconds` (its own time, summed over workers), `share` (of all stages' time)
+    and `skipped`. `skipped` is their sum, and `wait_seconds` is how long the training loop has waited for the loader.
     """
 
+    def __missing__(self, key: str) -> Any:
+        is_measured = key in ("stages", "skipped", "wait_seconds")
+        raise KeyError(f"{key} needs a loader that was made with `profile=True`." if is_measured else key)
+
     def __str__(self) -> str:
-        width = max(len(name) for name in ["stage", *(stage["name"] for stage in self["stages"])])
-        lines = [f"{'stage':<{width}}  {'items':>11}  {'own time':>10}  {'share':>6}  {'skipped':>7}"]
-        lines += [
-            f"{stage['name']:<{width}}  {stage['items']:>11,}  {stage['seconds']:>8.3f} s  {stage['share']:>6.1%}  "
-            f"{stage['skipped'] or '':>7}".rstrip()
-            for stage in self["stages"]
-        ]
-        lines.append(f"The training loop waited {self['wait_seconds']:.3f} s. Skipped: {self['skipped']:,}.")
+        lines = []
+        if "stages" in self:
+            width = max(len(name) for name in ["stage", *(stage["name"] for stage in self["stages"])])
+            lines = [f"{'stage':<{width}}  {'items':>11}  {'own time':>10}  {'share':>6}  {'skipped':>7}"]
+            lines += [
+                f"{stage['name']:<{width}}  {stage['items']:>11,}  {stage['seconds']:>8.3f} s  {stage['share']:>6.1%}  "
+                f"{stage['skipped'] or '':>7}".rstrip()
+                for stage in self["stages"]
+            ]
+            lines.append(f"The training loop waited {self['wait_seconds']:.3f} s. Skipped: {self['skipped']:,}.")
+        for name, source in self.get("sources", {}).items():
+            lines.append(
+                f"The source {name!r} has given {source['samples']:,} samples, in {source['passes']:.2f} passes."
+            )
+        if self["left_over"] or not lines:
+            lines.append(f"Left over at the ends of epochs: {self['left_over']:,}.")
         return "\n".join(lines)
 
     __repr__ = __str__
@@ -53,11 +66,11 @@ class Recorder:
         finally:
             self.wait_seconds += perf_counter() - start
 
-    def stats(self) -> Stats:
+    def stats(self) -> dict[str, Any]:
         rows = sorted(self._totals.copy().items())
         total = sum(seconds for _, (_, seconds, _) in rows) or 1.0
         stages = [
             {"name": name, "items": items, "seconds": seconds, "share": seconds / total, "skipped": skipped}
             for (_, _, name), (items, seconds, skipped) in rows
         ]
-        return Stats(stages=stages, skipped=sum(skipped for _, (_, _, skipped) in rows), wait_seconds=self.wait_seconds)
+        return {"stages": stages, "skipped": sum(row[2] for _, row in rows), "wait_seconds": self.wait_seconds}

@@ -9,5 +9,17 @@ from torch.utils.data import DataChunk, functional_datapipe
 from torchdata.datapipes import iter, map, utils
 from torchdata.datapipes._base import Stage
 from torchdata.datapipes._traits import Traits, same_count, traits_of
+from torchdata.datapipes.iter.seeking.source import SeekableSource
 
-__all__ = ["DataChunk", "Stage", "Traits", "functional_datapipe", "iter", "map", "same_count", "traits_of", "utils"]
+__all__ = [
+    "DataChunk",
+    "SeekableSource",
+    "Stage",
+    "Traits",
+    "functional_datapipe",
+    "iter",
+    "map",
+    "same_count",
+    "traits_of",
+    "utils",
+]

@@ -72,6 +72,11 @@ class IterDataPipe(data.IterDataPipe[_T_co]):
         flatten: bool = True,
     ) -> IterDataPipe[Any]:
         """Like `map` with an `async def` function, awaited for `batch_size` items together. Order is kept."""
+    def batch_by_length(
+        self, max_tokens: float, *, len_fn: Callable[[Any], float] = ..., window: int | None = None
+    ) -> IterDataPipe[Any]:
+        """Batch items of similar length, so that a batch's size times its greatest length is at most
+        `max_tokens`."""
     def bucketbatch(
         self,
         batch_size: int,
@@ -130,6 +135,9 @@ class IterDataPipe(data.IterDataPipe[_T_co]):
         """Shuffle the items within each batch. The batches keep their order."""
     def in_memory_cache(self, size: float | None = None) -> IterDataPipe[Any]:
         """Keep the items of the first whole pass, and replay copies of them in later ones."""
+    def in_windows(self, size: int) -> IterDataPipe[Any]:
+        """Runs the stages before it afresh on each `size` samples of their source, so that they resume at
+        once."""
     def lines_to_paragraphs(self, joiner: Callable[..., Any] = ...) -> IterDataPipe[Any]:
         """Joins runs of `(path, line)` into `(path, paragraph)`. A blank line or another path ends a
         paragraph."""
@@ -225,6 +233,11 @@ class IterDataPipe(data.IterDataPipe[_T_co]):
         `open`."""
     def open_files_by_iopath(self, mode: str = "r", pathmgr: Any = None, handler: Any = None) -> IterDataPipe[Any]:
         """Yield `(path, stream)` for each path. `pathmgr` and `handler` are as in `IoPathFileLister`."""
+    def pack_sequences(
+        self, length: int, *, split: bool = True, pad_id: int = 0, window: int | None = None
+    ) -> IterDataPipe[Any]:
+        """Pack documents of tokens into rows of `length`, each a dict of `input_ids`, `position_ids` and
+        `labels`."""
     def parse_csv(
         self,
         *,

@@ -14,13 +14,13 @@ import torch.distributed as dist
 from torchdata.datapipes._torch import default_store
 
 
-def _is_initialized() -> bool:
+def is_initialized() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
 def rank_and_world_size() -> tuple[int, int]:
     """This process's place in the job: (0, 1) outside of one."""
-    return (dist.get_rank(), dist.get_world_size()) if _is_initialized() else (0, 1)
+    return (dist.get_rank(), dist.get_world_size()) if is_initialized() else (0, 1)
 
 
 # Set by a worker of DataLoader2 as it starts.
@@ -34,7 +34,7 @@ def worker_and_count() -> tuple[int, int]:
 
 
 def require_distributed(needed_by: str) -> None:
-    if not _is_initialized():
+    if not is_initialized():
         raise RuntimeError(
             f"Torch Distributed is required to be initialized to use {needed_by}. "
             f"Call `torch.distributed.init_process_group` first."
@@ -70,20 +70,24 @@ class Group:
         self.rank, self.size = place_among(ranks)
         self._timeout, self._pid, self._is_torchs = timeout, os.getpid(), ranks is None
         limit = timedelta(seconds=timeout)
+        members = ranks or tuple(range(self.size))
+        _groups_made[members] += 1
+        name = f"torchdata/{zlib.crc32(repr(members).encode())}/{members[0]}/{_groups_made[members]}"
+        self._store = dist.PrefixStore(name, default_store())
         if ranks is None:
             self._handle: Any = dist.new_group(backend="gloo", timeout=limit)
         else:
             # `new_group` would wait for the ranks outside the group, which may have no loader.
-            _groups_made[ranks] += 1
-            name = f"torchdata/{zlib.crc32(repr(ranks).encode())}/{ranks[0]}/{_groups_made[ranks]}"
-            self._handle = dist.ProcessGroupGloo(dist.PrefixStore(name, default_store()), self.rank, self.size, limit)
+            self._handle = dist.ProcessGroupGloo(self._store, self.rank, self.size, limit)
             _own_handles.append(self._handle)
         # All that calls have used. Were gloo's thread the last to hold a tensor, torch 2.0 would deadlock in `close`.
         self._tensors: dict[tuple[Any, ...], torch.Tensor] = {}
 
     def _tensor(self, dtype: torch.dtype, size: int, number: int = 0) -> torch.Tensor:
         if (key := (dtype, size, number)) not in self._tensors:
-            self._tensors[key] = torch.zeros(size, dtype=dtype, device="cpu")
+            # gloo's thread could not write into a tensor that was made in inference mode.
+            with torch.inference_mode(False):
+                self._tensors[key] = torch.zeros(size, dtype=dtype, device="cpu")
         return self._tensors[key]
 
     def _bytes(self, data: bytes, size: int, number: int = 0) -> torch.Tensor:
@@ -128,18 +132,31 @@ class Group:
         self._call("allgather", tensors, self._bytes(data, max(sizes)))
         return [tensor.numpy()[:size].tobytes() for tensor, size in zip(tensors, sizes, strict=True)]
 
+    def send(self, data: bytes, rank: int) -> None:
+        """Only this rank and that one take part."""
+        self._call("send", [self._bytes(len(data).to_bytes(8, "little"), 8)], rank, 0)
+        self._call("send", [self._bytes(data, len(data))], rank, 0)
+
+    def receive(self, rank: int) -> bytes:
+        self._call("recv", [header := self._bytes(b"", 8)], rank, 0)
+        size = int.from_bytes(header.numpy()[:8].tobytes(), "little")
+        self._call("recv", [tensor := self._bytes(b"", size)], rank, 0)
+        return tensor.numpy()[:size].tobytes()
+
+    def publish(self, data: bytes) -> None:
+        """Leave `data` in the job's store, in place of what this rank left before. It waits for no rank."""
+        self._store.set(f"published/{self.rank}", data)  # type: ignore[arg-type]
+
+    def published(self, rank: int) -> bytes:
+        """What that rank has last published, or nothing. Unlike `get`, this call never waits for the key."""
+        return self._store.compare_set(f"published/{rank}", "", "")
+
     def close(self) -> None:
         if os.getpid() != self._pid:
             return
         if not self._is_torchs:
             _own_handles.remove(self._handle)
-        elif _is_initialized():
+        elif is_initialized():
             # The user may have destroyed all groups and started anew; the error's type depends on the torch version.
             with suppress(ValueError, RuntimeError):
                 dist.destroy_process_group(self._handle)
-
-
-def broadcast_seed(seed: int, process_group: Any, buffer: torch.Tensor) -> int:
-    # torch has no unsigned 64-bit type that gloo can send.
-    dist.broadcast(buffer.fill_(seed - 2**63), src=0, group=process_group)
-    return int(buffer) + 2**63

@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
+
 from torchdata.datapipes._torch_traits import TORCH_TRAITS, same_count
 
-__all__ = ["Cache", "Traits", "is_stock", "same_count", "traits_of"]
+__all__ = ["Cache", "Traits", "declares_state", "is_stock", "same_count", "traits_of"]
 
 
 class Cache(NamedTuple):
@@ -38,9 +40,10 @@ class Traits:
         reads_ahead: it reads its input before its output is asked for.
         in_order: it calls its functions on one item after another.
         functions: the user's functions that it calls.
+        pure: those functions remember nothing from item to item, so a replay may leave them out.
         settings: the arguments that fix the order of its items, as numbers. A checkpoint does not fit other values.
         skipped: `skipped()` is the number of bad items or files that it has left out, over all passes.
-        on_resume: `on_resume()` is called before a pass whose input starts in mid-epoch.
+        on_resume: `on_resume()` is called before a pass that gets only a part of the epoch's input.
         passes: how often it reads its input in one pass of its own; `math.inf` for no end.
         after_pass: `after_pass(check)` has it call `check()` after each pass of an endless run. None stops that.
         cache: it keeps the items of one pass for the next.
@@ -50,7 +53,8 @@ class Traits:
         opens: it turns each name into a (name, stream) pair.
         groups: `groups(pairs)` is the body of a reader of files, split into one iterator for each (name, stream) pair.
         fuses: `fuses(reader)` is the `groups` of such a reader and this stage together, or None.
-        seeks: it is a source that can start anywhere, through `seek`, `position` and `fingerprint`.
+        seeks: it has a plan and a cursor. Only `SeekableSource` and the pipes built on it declare this.
+        writes: it stores its items, so it must get all of them even where its output is dropped.
     """
 
     input: str | None = None
@@ -65,6 +69,7 @@ class Traits:
     reads_ahead: bool = False
     in_order: bool = True
     functions: tuple[Callable[..., Any], ...] = ()
+    pure: bool = False
     settings: Mapping[str, Any] | None = field(default=None, hash=False)
     skipped: Callable[[], int] | None = None
     on_resume: Callable[[], None] | None = None
@@ -78,11 +83,32 @@ class Traits:
     groups: Callable[[Iterable[Any]], Iterable[Iterable[Any]]] | None = None
     fuses: Callable[[Any], Any] | None = None
     seeks: bool = False
+    writes: bool = False
 
     @property
     def is_one_for_one(self) -> bool:
         """Whether the nth item out stands for the nth item in, and for nothing else."""
         return self.count is same_count and not self.holds
+
+    @property
+    def is_transparent(self) -> bool:
+        """Whether counting its input tells all that it has done between two outputs."""
+        return not self.holds and (self.is_one_for_one or not self.reads_ahead)
+
+    @property
+    def is_stateless(self) -> bool:
+        """Whether it can start at any item of its input."""
+        return self.is_transparent and not self.numbers
+
+    @property
+    def is_skipping_map(self) -> bool:
+        """Whether it is a map that leaves out the items on which it fails."""
+        return bool(self.functions and self.skipped)
+
+    @property
+    def is_relay(self) -> bool:
+        """Whether it only passes items on through a thread, as `prefetch` does."""
+        return self.syncs or (self.reads_ahead and self.is_one_for_one and not self.functions)
 
 
 def traits_of(pipe: Any) -> Traits:
@@ -108,7 +134,19 @@ def _made(fields: dict[str, Any]) -> Traits:
 
 
 # The traits that call for care. A subclass that makes its items in another way probably still has them.
-_KEPT = ("repeats", "reads_ahead", "syncs", "functions", "skipped", "on_resume", "passes", "after_pass", "cache")
+_KEPT = (
+    "repeats",
+    "reads_ahead",
+    "syncs",
+    "functions",
+    "skipped",
+    "on_resume",
+    "passes",
+    "after_pass",
+    "cache",
+    "seeks",
+    "writes",
+)
 
 # Overriding these changes no item.
 _HARMLESS = frozenset(
@@ -135,6 +173,14 @@ def _declaration(cls: type) -> tuple[Callable[[Any], Traits] | None, bool, bool]
             if isinstance(value, (types.FunctionType, property, staticmethod, classmethod))
         )
     return None, False, is_stage
+
+
+def declares_state(owner: Any) -> bool:
+    """Whether a pipe or a callable has `state_dict` and `load_state_dict`."""
+    cls = type(owner)
+    # What a module inherits gives its weights, and is silent on a counter or a generator.
+    asks = getattr(cls, "state_dict", None)
+    return callable(asks) and asks is not torch.nn.Module.state_dict and callable(getattr(cls, "load_state_dict", None))
 
 
 def is_stock(pipe: object) -> bool:

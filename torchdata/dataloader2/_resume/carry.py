@@ -8,24 +8,23 @@ import collections
 import enum
 import functools
 import itertools
+import pathlib
 import types
-import warnings
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import torch
-
-from torchdata.dataloader2._resume import values
+from torchdata.dataloader2._resume import RESTART_HINT, values
 from torchdata.dataloader2._resume.values import Encoded, TooLarge
 from torchdata.dataloader2.graph.references import slot_descriptors, slots_of
 from torchdata.dataloader2.graph.utils import is_pipe
 from torchdata.datapipes._torch import ITERATION_ATTRIBUTES
 from torchdata.datapipes._torch_traits import pipe_name
-from torchdata.datapipes._traits import is_stock, traits_of
+from torchdata.datapipes._traits import declares_state, is_stock, traits_of
+from torchdata.datapipes.iter.seeking.source import Seekable
 from torchdata.datapipes.utils.topology import upstream_of
 
-# The way to one variable from a pipe or hook. Format 1 gives that by its number, and format 2 by its name.
+# The way to one variable from a pipe or hook. The path begins with its name, or with its number in the graph.
 Path = tuple[Any, ...]
 # The pickled value of each variable that has changed; None if it could not be saved.
 Changes = dict[Path, bytes | None]
@@ -40,15 +39,16 @@ _MAX_SEARCHED = 64
 # So many entries stand for a container that is too large to save.
 _SAMPLE = 256
 
+# The name under which the loader itself carries the seeds of later passes.
+_SEED_STREAM = f"hook {zlib.crc32(b'SeedStream'):x} 1"
+
 _NONE = values.encode(None)
 _UNSET = {_NONE, values.encode(False), values.encode(True), values.encode("")}
 
 
-def declares_state(owner: Any) -> bool:
-    cls = type(owner)
-    # What a module inherits gives its weights, and is silent on a counter or a generator.
-    asks = getattr(cls, "state_dict", None)
-    return callable(asks) and asks is not torch.nn.Module.state_dict and callable(getattr(cls, "load_state_dict", None))
+def matters(path: Path, value: bytes | None) -> bool:
+    """Whether losing this change could alter more than which random numbers are drawn."""
+    return not (path[0] == _SEED_STREAM or (value is not None and values.is_encoded_generator(value)))
 
 
 def described(path: Path) -> str:
@@ -65,12 +65,16 @@ def masked(path: Path) -> Path:
 
 def _roots(datapipe: Any, hooks: Iterable[Any]) -> dict[int, Any]:
     pipes = [pipe for pipe, _ in upstream_of(datapipe)] if is_pipe(datapipe) else []
-    roots = [*enumerate(pipes), *((-1 - number, hook) for number, hook in enumerate(hooks))]
-    return {number: root for number, root in roots if _may_change(root)}
+    # The stages within windows run afresh for each, and a source that seeks keeps all that it needs in its plan.
+    windows = [pipe for pipe in pipes if isinstance(pipe, Seekable) and not pipe.cursor_is_count]
+    left_out = {id(inner) for pipe in windows for inner, _ in upstream_of(pipe)}
+    roots = [(number, pipe) for number, pipe in enumerate(pipes) if id(pipe) not in left_out]
+    roots += [(-1 - number, hook) for number, hook in enumerate(hooks)]
+    return {number: root for number, root in roots if not isinstance(root, Seekable) and _may_change(root)}
 
 
-def may_carry(datapipe: Any, hooks: Iterable[Any]) -> bool:
-    return bool(_roots(datapipe, hooks))
+def may_carry(datapipe: Any) -> bool:
+    return bool(_roots(datapipe, ()))
 
 
 class Carry:
@@ -87,18 +91,15 @@ class Carry:
         # For each large container: something to compare it with, and its encoded form.
         self._tables: dict[Path, tuple[Any, Encoded]] = {}
         self._first: dict[Path, Encoded] = {}
-        self._first = self._read(self._roots)
+        self._first = self._read()
 
     def __bool__(self) -> bool:
         return bool(self._roots)
 
-    def _only(self, root: Any) -> dict[str, Any]:
-        return self._roots if root is None else {name: each for name, each in self._roots.items() if each is root}
-
-    def changes(self, only: Any = None) -> Changes:
+    def changes(self) -> Changes:
         if not self._roots:
             return {}
-        now = self._read(self._only(only))
+        now = self._read()
         # Objects made since the start, such as connections. A new process makes its own.
         made = {path for path, value in now.items() if value is None and self._first.get(path, b"") is not None}
         # A flag such as `is_open` beside such an object must stay unset, or the new process would not make it.
@@ -117,40 +118,32 @@ class Carry:
     def _has_loaded(self, path: Path, value: Encoded) -> bool:
         return isinstance(value, TooLarge) and isinstance(self._first.get(path, _NONE), bytes)
 
-    def has(self, pipe: Any) -> bool:
-        return bool(self._only(pipe))
-
     def differing(self, before: Changes, after: Changes) -> tuple[str, ...]:
-        """The names of users' variables that are not the same in both."""
+        """The names of the variables that are not the same in both, but for random generators."""
         paths = (path for path in before | after if before.get(path, b"") != after.get(path, b""))
-        return tuple(described(path) for path in paths if path[1] not in getattr(self._roots[path[0]], "_carried", ()))
+        return tuple(described(path) for path in paths if matters(path, after.get(path)))
 
-    def restore(self, changes: Changes, only: Any = None) -> None:
-        """Give each variable its value from `changes`, or else its first one."""
-        roots = self._only(only)
-        now = self._read(roots)
-        wanted: Changes = {path: v for path, v in self._first.items() if isinstance(v, bytes) and path[0] in roots}
+    def restore(self, changes: Changes, may_lose: bool = False) -> None:
+        """Give each variable its value from `changes`, or else its first one. Raises if one cannot be restored."""
+        now = self._read()
+        wanted: Changes = {path: value for path, value in self._first.items() if isinstance(value, bytes)}
         wanted |= {(self._names.get(path[0], path[0]), *path[1:]): value for path, value in changes.items()}
         for path, value in wanted.items():
             if value is not None and value == now.get(path):
                 continue
-            owner = functools.reduce(lambda owner, key: _parts(owner).get(key), path[1:-1], roots.get(path[0]))
-            if value is None and path[-1] == DECLARED:
-                _warn_lost(path, "was not saved: it raised, or holds objects that `save_graph=False` leaves out")
-            elif value is None:
-                _warn_lost(path, "was not saved: it is over 1 MiB, or `save_graph=False` left it out")
-            elif owner is None or (path[-1] == DECLARED and not declares_state(owner)):
-                _warn_lost(path, "is no longer in the pipeline")
-            elif path[-1] == DECLARED and value == _NONE:
-                continue
-            elif path[-1] == DECLARED:
-                owner.load_state_dict(values.decode(value))
-            else:
+            owner = functools.reduce(lambda owner, key: _parts(owner).get(key), path[1:-1], self._roots.get(path[0]))
+            is_gone = owner is None or (path[-1] == DECLARED and not declares_state(owner))
+            if value is None or is_gone:
+                if not may_lose and matters(path, value) and (value is None or value != self._first.get(path)):
+                    raise _lost(path, is_saved=value is not None)
+            elif path[-1] != DECLARED:
                 _assign(owner, path[-1], values.decode(value, _parts(owner).get(path[-1])))
+            elif value != _NONE:
+                owner.load_state_dict(values.decode(value))  # type: ignore[union-attr]
 
-    def _read(self, roots: dict[str, Any]) -> dict[Path, Encoded]:
+    def _read(self) -> dict[Path, Encoded]:
         seen: set[int] = set()
-        found = (entry for name, root in roots.items() for entry in self._variables(root, (name,), seen))
+        found = (entry for name, root in self._roots.items() for entry in self._variables(root, (name,), seen))
         return dict(itertools.islice(found, _MAX_VARIABLES))
 
     def _variables(self, owner: Any, path: Path, seen: set[int]) -> Iterator[tuple[Path, Encoded]]:
@@ -207,11 +200,16 @@ def _comparable(table: Any, encoded: Encoded) -> Any:
     return len(table), list(table[:: len(table) // _SAMPLE + 1] if is_indexed else itertools.islice(entries, _SAMPLE))
 
 
-def _warn_lost(path: Path, reason: str) -> None:
-    warnings.warn(
-        f"{described(path)} had changed in earlier epochs, but {reason}. The resumed run may differ from the saved "
-        f"one. To decide what is saved, give its object `state_dict` and `load_state_dict`.",
-        stacklevel=1,
+def _lost(path: Path, is_saved: bool) -> ValueError:
+    if is_saved:
+        reason = "is no longer in the pipeline"
+    elif path[-1] == DECLARED:
+        reason = "was not saved: it raised, or holds more than numbers, text, containers, arrays and CPU tensors"
+    else:
+        reason = "was not saved: it is over 1 MiB, or holds text, which may be a credential"
+    return ValueError(
+        f"{described(path)} had changed, but {reason}. So the resumed run could differ from the saved one. To decide "
+        f"what is saved, give its object `state_dict` and `load_state_dict`. {RESTART_HINT}"
     )
 
 
@@ -276,6 +274,10 @@ def _may_change(value: Any) -> bool:
         return False
     if isinstance(value, (list, tuple, dict)):
         return callable(value)
+    if type(value) is functools.partial:
+        constants = (type(None), int, float, str, bytes, pathlib.PurePath)
+        arguments = (*value.args, *value.keywords.values())
+        return _may_change(value.func) or not all(isinstance(each, constants) for each in arguments)
     if isinstance(value, types.FunctionType) or (is_pipe(value) and is_stock(value)):
         return bool(_parts(value))
     return hasattr(value, "__dict__") or (callable(value) and hasattr(type(value), "__slots__"))

@@ -120,8 +120,9 @@ def _tagged(value: Any) -> tuple[str, Any]:
     return "data", value
 
 
-def is_generator(value: Any) -> bool:
-    return _tagged(value)[0] not in ("data", "count")
+def is_encoded_generator(encoded: bytes) -> bool:
+    kind = next(text for _, text, _ in pickletools.genops(encoded) if isinstance(text, str))
+    return kind not in ("data", "count", "declared")
 
 
 def _bit_generator(state: dict[str, Any]) -> Any:

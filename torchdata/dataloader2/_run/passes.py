@@ -4,53 +4,25 @@ import inspect
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch.utils.data import IterDataPipe
 
+from torchdata.dataloader2._run.counting import StallCheck
 from torchdata.dataloader2._run.messages import name_sample, name_stage
 from torchdata.dataloader2._run.profile import Profile, Row
 from torchdata.dataloader2.graph.references import replace_input
 from torchdata.dataloader2.graph.sharding import Dealt
 from torchdata.dataloader2.graph.utils import as_iterable, is_pipe
 from torchdata.datapipes._base import Pipe
+from torchdata.datapipes._chain import Chain, Step, run_stage
 from torchdata.datapipes._torch_traits import drop_buffer, reads_by_iterating, unhooked_iter
 from torchdata.datapipes._traits import Traits, traits_of
 from torchdata.datapipes.iter.flow.shared_branches import guard_branch_points
 from torchdata.datapipes.iter.items.grouping import mend_group_keys
 from torchdata.datapipes.utils.topology import upstream_of
-
-
-class Step(NamedTuple):
-    pipe: Any
-    traits: Traits
-
-
-class Chain(NamedTuple):
-    """The last pipe that must run by itself, and the stages after it, which can run as plain generators."""
-
-    source: Step
-    steps: list[Step]
-
-    @classmethod
-    def of(cls, datapipe: Any) -> "Chain":
-        steps = []
-        while (traits := traits_of(datapipe)).input is not None and traits.body is not None:
-            steps.append(Step(datapipe, traits))
-            datapipe = getattr(datapipe, traits.input)
-        return cls(Step(datapipe, traits), steps[::-1])
-
-    def take_relays(self) -> list[Step]:
-        """Remove and return the stages at the end that only pass items on through a thread, such as `prefetch`."""
-        relays: list[Step] = []
-        while self.steps and _is_relay(self.steps[-1].traits):
-            relays.insert(0, self.steps.pop())
-        return relays
-
-
-def _is_relay(traits: Traits) -> bool:
-    return traits.syncs or (traits.reads_ahead and traits.is_one_for_one and not traits.functions)
 
 
 class Pass:
@@ -78,6 +50,30 @@ class Pass:
         self._iterators: list[Iterator[Any]] = []
         # An error's traceback keeps the stages before the one that raised alive, with their files and downloads.
         self._stages: weakref.WeakSet[Iterator[Any]] = weakref.WeakSet()
+        # By id: the pipes that another, such as `Mix`, runs by itself.
+        self.contained: set[int] = set()
+        for pipe in reversed(self.pipes):
+            if self.traits[id(pipe)].seeks or id(pipe) in self.contained:
+                self.contained.update(map(id, self.inputs[id(pipe)]))
+        self.writes = any(traits.writes for traits in self.traits.values())
+        self.stalls = StallCheck(any(traits.passes > 1 for traits in self.traits.values()))
+        self._tell_pipes(self.stalls or None, self.run if self.is_timed else run_stage)
+
+    def _tell_pipes(self, check: StallCheck | None, run: Callable[..., Iterator[Any]]) -> None:
+        for pipe in self.pipes:
+            if (after_pass := self.traits[id(pipe)].after_pass) is not None:
+                after_pass(check)
+            if self.traits[id(pipe)].seeks:
+                pipe.run_stage = run
+
+    def traits_upstream(self, pipe: Any) -> list[Traits]:
+        """Those of the pipe and of all that feed it."""
+        found, stack = {}, [pipe]
+        while stack:
+            if id(pipe := stack.pop()) not in found and id(pipe) in self.inputs:
+                found[id(pipe)] = self.traits[id(pipe)]
+                stack += self.inputs[id(pipe)]
+        return list(found.values())
 
     @property
     def is_timed(self) -> bool:
@@ -90,6 +86,11 @@ class Pass:
         if isinstance(pipe, Dealt):
             return self._timed(pipe, unhooked_iter(pipe))
         return self._timed(pipe, pipe) if traits.body is None else self.run(pipe, traits.body, ())
+
+    def stage(self, step: Step, is_watched: bool = True) -> Callable[[Iterator[Any]], Iterator[Any]]:
+        """A function from the input of one of the chain's stages to its output."""
+        layer = partial(self.run, step.pipe, step.traits.body)  # type: ignore[arg-type]
+        return self.stalls.watch(step, layer) if is_watched else layer
 
     def run(self, pipe: Any, body: Callable[[Any], Iterable[Any]], items: Iterable[Any]) -> Iterator[Any]:
         """What a stage makes of `items`."""
@@ -115,7 +116,7 @@ class Pass:
             return
         for pipe, inputs in upstream_of(self.chain.source.pipe):
             for source in inputs if reads_by_iterating(pipe) and id(pipe) in self.inputs else ():
-                if isinstance(source, IterDataPipe) and id(source) in self.inputs:
+                if isinstance(source, IterDataPipe) and id(source) in self.inputs and id(source) not in self.contained:
                     # Not a generator: `iter` on a branch of a fork restarts it at once, and readers count on that.
                     self.route(pipe, source, lambda source=source: profile.timed(source, iter(source)))  # type: ignore[misc]
 
@@ -147,6 +148,7 @@ class Pass:
     def settle(self) -> None:
         """Close, and wait until the graph is fit for another pass."""
         self.close()
+        self._tell_pipes(None, run_stage)
         for pipe in reversed(self.pipes):
             traits = self.traits[id(pipe)]
             if traits.reads_ahead or traits.syncs:

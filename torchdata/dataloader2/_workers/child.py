@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from torchdata.dataloader2._resume.tracker import Tracker
+from torchdata.dataloader2._resume.process import ProcessGraph
 from torchdata.dataloader2._run.passes import Pass, call_each
 from torchdata.dataloader2._workers.channel import Channel
 from torchdata.dataloader2._workers.errors import RemoteError
@@ -24,7 +24,7 @@ class Child:
     def __init__(self, name: str, section: int, setup: Setup, datapipe: Any, main: Channel) -> None:
         self._name, self._section, self._setup, self._main = name, section, setup, main
         self._datapipe = datapipe
-        self._tracker = Tracker(datapipe, [setup.reset_fn])
+        self._graph = ProcessGraph(datapipe, [setup.reset_fn])
         self._next_sign_of_life = 0.0
         self._is_profiled = False
         self._next: Begin | None = None
@@ -37,7 +37,7 @@ class Child:
             while True:
                 self._serve_epoch()
         finally:
-            self._tracker.run.close()
+            self._graph.run.close()
             call_each(pipes_of(self._datapipe), "shutdown")
 
     def _serve_epoch(self) -> None:
@@ -55,13 +55,13 @@ class Child:
         except Abandoned:
             pass
         except Exception as error:
-            self._tracker.run.failed(error)
+            self._graph.run.failed(error)
             with suppress(Abandoned):
                 self._fail(RemoteError.of(error, self._name))
         if begin is not None:
             self._leave()
             self._report(force=True)
-            self._tracker.close()
+            self._graph.close()
 
     def _run(self, begin: Begin) -> None:
         raise NotImplementedError
@@ -80,15 +80,15 @@ class Child:
 
     def _conclude(self, begin: Begin) -> None:
         try:
-            self._main.send(End(begin.epoch, self._tracker.summary(begin.order)))
+            self._main.send(End(begin.epoch, self._graph.end_report(begin.start)))
         except Exception as error:
             self._main.send(Failed(begin.epoch, RemoteError.of(error, self._name)))
 
     def _reset(self, begin: Begin, shared_seeds: bool) -> Started:
-        """Seed the graph, and bring it to the place that the order names."""
+        """Seed the graph, and bring it to the place that `begin` names."""
         assert begin.seeds is not None
         self._is_paused, self._is_profiled, old = False, begin.profile, self._datapipe
-        self._tracker.prepare(begin.order)
+        self._graph.prepare(begin.start)
         self._datapipe = process_reset_fn(
             old,
             self._setup.info,
@@ -98,8 +98,8 @@ class Child:
             self._setup.reset_fn,
         )
         run = Pass(self._datapipe, self._section if begin.profile else None)
-        opening = self._tracker.open(run, begin.order, self._datapipe is not old, self._show_life)
-        return Started(begin.epoch, opening, begin.profile or opening.has_memory)
+        report = self._graph.open(run, begin.start, self._datapipe is not old, self._show_life)
+        return Started(begin.epoch, report, begin.profile or report.has_memory)
 
     def _show_life(self) -> None:
         if self._setup.timeout is not None and time.monotonic() >= self._next_sign_of_life:
@@ -109,7 +109,7 @@ class Child:
     def _report(self, force: bool = False) -> None:
         if self._is_profiled and (force or time.monotonic() >= self._next_report):
             self._next_report = time.monotonic() + _REPORT_SECONDS
-            self._main.send(Report(self._tracker.run.news() or []))
+            self._main.send(Report(self._graph.run.news() or []))
 
     def _obey(self, call: Call) -> None:
         if call.action != "limit":

@@ -42,10 +42,10 @@ class Dispatcher(Child):
             outbox.accept(Credit(begin.epoch, self._window, []))
         self._main.send(self._reset(begin, shared_seeds=True))
         # Also in an earlier epoch that is run again, since the workers may need the items for their caches.
-        self._deal(self._tracker.items())
-        self._tracker.fill_wanted_caches(self._show_life)
+        self._deal(self._graph.items())
+        self._graph.fill_wanted_caches(self._show_life)
         self._report(force=True)
-        self._main.send(End(begin.epoch, self._tracker.summary()))
+        self._main.send(End(begin.epoch, self._graph.end_report()))
         self._finish(End(begin.epoch))
 
     def _deal(self, items: Iterator[Any]) -> None:

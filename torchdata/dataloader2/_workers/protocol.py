@@ -8,7 +8,7 @@ A child is idle until `Begin`. It resets its graph, answers `Started`, and sends
 until `End` or `Failed`; then it is idle again. A `Begin` ends whatever epoch is under way, and receivers drop the
 messages of earlier epochs. There is no command to stop: the main process closes its end of the link, as its death does.
 
-What resuming needs travels as `order` one way, and as `opening`, `notes` and `summary` the other, all unread.
+What resuming needs travels as `start` one way, and as `report` and `notes` the other, all unread.
 """
 
 from dataclasses import dataclass
@@ -48,7 +48,7 @@ class Begin(NamedTuple):
     # Pickled, so that a failure to load it is reported like any other.
     iter_reset_fn: bytes | None
     profile: bool
-    order: Any
+    start: Any
 
 
 class Credit(NamedTuple):
@@ -96,7 +96,7 @@ class Alive(NamedTuple):
 
 class Started(NamedTuple):
     epoch: int
-    opening: Any
+    report: Any
     # Whether `End` may tell anything new.
     reports: bool
 
@@ -109,7 +109,7 @@ class Items(NamedTuple):
 
 class End(NamedTuple):
     epoch: int
-    summary: Any = None
+    report: Any = None
 
 
 class Failed(NamedTuple):

@@ -1,12 +1,15 @@
 """The pipe that stands for the workers in the main process's graph."""
 
 import itertools
+import math
 import multiprocessing.util
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from torchdata.dataloader2._resume.process import ChildProgress
+from torchdata.dataloader2._resume.records import Start
 from torchdata.dataloader2._run.profile import Row
 from torchdata.dataloader2._workers import codec
 from torchdata.dataloader2._workers.handle import Handle
@@ -16,7 +19,6 @@ from torchdata.dataloader2._workers.protocol import Begin, Call, Credit, End, Fa
 from torchdata.dataloader2.graph.serialization import dumps
 from torchdata.dataloader2.graph.sharding import Dealt
 from torchdata.dataloader2.random import SeedGenerator
-from torchdata.dataloader2.reading_service.interface import Follower
 
 # While buffered items last, nothing waits; so deaths are looked for this often.
 _CHECK_SECONDS = 0.25
@@ -28,35 +30,17 @@ _END = object()
 class _Lane:
     """What one child has been told in this pass, and what it has sent."""
 
-    def __init__(self, follower: Follower, begin: Begin) -> None:
-        self.follower, self.begin = follower, begin
-        self.first = self.received = follower.done
+    def __init__(self, progress: ChildProgress, begin: Begin) -> None:
+        self.progress, self.begin = progress, begin
+        self.first = self.received = progress.done
         self.is_complete = False
-        self.summary: Any = None
+        self.report: Any = None
         # How many items it had sent each time that it was lost.
         self.losses: list[int] = []
 
 
-class _Unfollowed:
-    """Stands in for the loader where a program iterates over a service's graph itself."""
-
-    done = 0
-
-    def order(self) -> None:
-        pass
-
-    def hear(self, notes: list[Any]) -> None:
-        pass
-
-    def replacement(self, items: int, error: Exception | None = None) -> None:
-        raise RuntimeError("Only DataLoader2 can replace a worker, since it knows how far the worker had come.")
-
-    def next_pass(self) -> None:
-        pass
-
-
 class WorkerSource(Dealt[Any]):
-    """Yields the workers' items in strict rotation, passing over those that have finished. It is the loader's `Runner`.
+    """Yields the workers' items in strict rotation, passing over those that have finished.
 
     For each epoch, a reading service calls `prepare`; then the loader calls `start`, or else iterating does.
     """
@@ -75,7 +59,7 @@ class WorkerSource(Dealt[Any]):
         self.reads_ahead = window > 0
         self._window, self._restarts, self._restarted = window, restarts, 0
         self._stop: Callable[[], Any] = lambda: None
-        # In a function for the same reason: the followers lead to the main process's graph.
+        # In a function for the same reason: the lanes lead to the main process's graph.
         self._lanes: Callable[[], list[_Lane]] = list
         # By number, each epoch that has changed the children's graphs for good, as a new child must repeat it.
         self._past: dict[int, list[Begin]] = {}
@@ -94,14 +78,15 @@ class WorkerSource(Dealt[Any]):
         self._passes = 0
 
     def start(
-        self, followers: Sequence[Follower], report: Callable[[list[Row]], None] | None, repeats_seeds: bool
+        self, children: Sequence[ChildProgress], report: Callable[[list[Row]], None] | None, repeats_seeds: bool
     ) -> tuple[int, list[Any]]:
+        """Start an epoch in each child. Returns a number for the epoch, and what each child has to say."""
         self._report, self._repeats_seeds, self._passes = report, repeats_seeds, 0
         self._epochs += 1
-        return self._epochs, self._begin(followers)
+        return self._epochs, self._begin(children)
 
-    def _begin(self, followers: Sequence[Follower]) -> list[Any]:
-        """Start a pass in all children, and start the children if need be. Returns their openings."""
+    def _begin(self, children: Sequence[ChildProgress]) -> list[Any]:
+        """Start a pass in all children, and start the children if need be. Returns their reports."""
         is_new = self._pool is None or not self._pool.is_usable
         if self._pool is None or is_new:
             self._pool = self._new_pool(self._report or (lambda _: None))
@@ -110,11 +95,10 @@ class WorkerSource(Dealt[Any]):
         pool, later = self._pool, 0 if self._repeats_seeds else self._passes
         pool.keeps_losses = self._restarts > 0
         lanes = []
-        for index, follower in enumerate(followers):
+        for index, progress in enumerate(children):
             seeds = self._seeds[index % self.num_workers]._of_pass(later)._state()
-            is_fresh = is_new and not isinstance(follower, _Unfollowed)
-            order = follower.replacement(follower.done) if is_fresh else follower.order()
-            lanes.append(_Lane(follower, Begin(0, seeds, self._iter_reset_fn, self._report is not None, order)))
+            start = progress.replacement(progress.done) if is_new else progress.start
+            lanes.append(_Lane(progress, Begin(0, seeds, self._iter_reset_fn, self._report is not None, start)))
         self._lanes = lambda: lanes
         if not self._passes:
             self._first_seeds = [lane.begin.seeds for lane in lanes]
@@ -131,7 +115,9 @@ class WorkerSource(Dealt[Any]):
             raise
         self._has_begun, self._dispatcher_reports = True, started[-1].reports
         self._passes += 1
-        return [each.opening for each in started]
+        for progress, each in zip(children, started, strict=True):
+            progress.has_started(each.report)
+        return [each.report for each in started]
 
     def _send_all(self, pool: Pool, begins: list[Begin]) -> list[Any]:
         """Begin a new epoch of the pool's, and return each child's answer."""
@@ -152,13 +138,13 @@ class WorkerSource(Dealt[Any]):
             if refusal is None:
                 self._count_loss(pool, lane, lost)
             worker = pool.replace(index)
-            begin = lane.begin._replace(epoch=pool.epoch, order=lane.follower.replacement(lane.received, refusal))
+            begin = lane.begin._replace(epoch=pool.epoch, start=lane.progress.replacement(lane.received, refusal))
             try:
                 reply = self._catch_up(pool, index, worker, begin)
             except Exception as error:
                 if refusal is not None or not pool.is_usable:
                     raise
-                # The follower may know a slower way that works.
+                # A replay without shortcuts may work.
                 refusal = error
                 continue
             if type(reply) is not Lost:
@@ -193,19 +179,24 @@ class WorkerSource(Dealt[Any]):
             stacklevel=1,
         )
 
-    def remember(self, number: int, orders: Sequence[Any]) -> None:
+    def remember(self, number: int, starts: Sequence[Start]) -> None:
+        """Have each child that starts from now on first run the last epoch, which has this number, in this way."""
         if number not in self._past:
             self._past[number] = [
-                lane.begin._replace(seeds=self._first_seeds[index], order=order, profile=False)
-                for index, (lane, order) in enumerate(zip(self._lanes(), orders, strict=True))
+                lane.begin._replace(seeds=self._first_seeds[index], start=start, profile=False)
+                for index, (lane, start) in enumerate(zip(self._lanes(), starts, strict=True))
             ]
 
     def __iter__(self) -> Iterator[Any]:
         if not self._has_begun:
-            followers = [lane.follower for lane in self._lanes()] or [_Unfollowed()] * self.children
-            for follower in followers:
-                follower.next_pass()
-            self._begin(followers)
+            children = [lane.progress for lane in self._lanes()] or [
+                # A program may iterate over a service's graph itself, with no loader to take a position.
+                ChildProgress(Start(), {}, lambda: math.inf)
+                for _ in range(self.children)
+            ]
+            for progress in children:
+                progress.next_pass()
+            self._begin(children)
         return self._items()
 
     def _items(self) -> Iterator[Any]:
@@ -217,6 +208,7 @@ class WorkerSource(Dealt[Any]):
         return self._rotate(pool, [self._stream(pool, index, lanes[index]) for index in order])
 
     def drain(self) -> None:
+        """Wait for the end of an epoch that yields nothing."""
         for _ in self._items():
             pass
 
@@ -236,7 +228,7 @@ class WorkerSource(Dealt[Any]):
             streams = streams[turn + 1 :] + streams[:turn]
         if pool.dispatcher is not None and self._dispatcher_reports:
             last = pool.receive(pool.dispatcher)
-            self._lanes()[-1].summary = last.summary if isinstance(last, End) else None
+            self._lanes()[-1].report = last.report if isinstance(last, End) else None
 
     def _stream(self, pool: Pool, index: int, lane: _Lane) -> Iterator[Any]:
         decode = codec.decode
@@ -254,7 +246,7 @@ class WorkerSource(Dealt[Any]):
             if type(message) is not Items:
                 break
             if message.notes:
-                lane.follower.hear(message.notes)
+                lane.progress.hear(message.notes)
             lane.received += len(message.entries)
             owed += 1
             if self._window and (owed >= lot or type(message.entries[-1]) is codec.Packed):
@@ -265,46 +257,49 @@ class WorkerSource(Dealt[Any]):
         if isinstance(message, Failed):
             assert message.error is not None
             raise message.error.rebuild()
-        lane.is_complete, lane.summary = True, message.summary
+        lane.is_complete, lane.report = True, message.report
 
     def received(self, child: int) -> int:
         return self._lanes()[child].received
 
-    def summaries(self) -> list[Any]:
-        return [lane.summary for lane in self._lanes()]
+    def end_reports(self) -> list[Any]:
+        """What each child said at its end, or None if the items before that have not all been read."""
+        return [lane.report for lane in self._lanes()]
 
-    def conclude(self, orders: Sequence[Any]) -> list[Any]:
+    def conclude(self, were_cut: Sequence[bool]) -> list[Any]:
+        """Stop each child's epoch, and ask what it carries on. Empty if the children are gone."""
         pool = self._pool
         if pool is None or not pool.is_usable:
             return []
         try:
-            replies = self._send_all(pool, [Begin(0, None, None, False, order) for order in orders])
+            replies = self._send_all(pool, [Begin(0, None, None, False, was_cut) for was_cut in were_cut])
         except BaseException:
             self.shutdown()
             raise
         return [
-            lane.summary if type(each) is Lost else each.summary
+            lane.report if type(each) is Lost else each.report
             for lane, each in zip(self._lanes(), replies, strict=True)
         ]
 
     def split(self, count: int) -> list[int]:
+        """Each worker's part of the first `count` items."""
         lanes = self._lanes()[: self.num_workers]
-        shares = [lane.first for lane in lanes]
-        count -= sum(shares)
+        parts = [lane.first for lane in lanes]
+        count -= sum(parts)
         sizes = [lane.received if lane.is_complete else lane.first + count for lane in lanes]
         # Those that are behind come first. One of them that has finished says so before the others have their turn.
-        order, most = sorted(range(len(lanes)), key=shares.__getitem__), max(shares)
+        order, most = sorted(range(len(lanes)), key=parts.__getitem__), max(parts)
         for index in order:
-            if count > 0 and shares[index] < min(most, sizes[index]):
-                shares[index] += 1
+            if count > 0 and parts[index] < min(most, sizes[index]):
+                parts[index] += 1
                 count -= 1
         while count > 0:
-            open_lanes = [index for index, size in enumerate(sizes) if shares[index] < size]
-            rounds = min(count // len(open_lanes), *(sizes[index] - shares[index] for index in open_lanes))
+            open_lanes = [index for index, size in enumerate(sizes) if parts[index] < size]
+            rounds = min(count // len(open_lanes), *(sizes[index] - parts[index] for index in open_lanes))
             for index in open_lanes if rounds else open_lanes[:count]:
-                shares[index] += rounds or 1
+                parts[index] += rounds or 1
                 count -= rounds or 1
-        return shares
+        return parts
 
     def call(self, action: str, fn: Callable[..., Any] | None, *arguments: Any) -> None:
         """Pause, resume or limit the children's graphs. They act on it after the item at hand."""

@@ -43,10 +43,10 @@ class Worker(Child):
             seeds = SeedGenerator._from_state(begin.seeds or (0, 0, 0, 0))
             _announce(self._setup, self._datapipe, [seeds.generate_seed(), seeds.generate_seed()][1])
         self._main.send(self._reset(begin, shared_seeds=False))
-        if not self._tracker.fill_wanted_caches(self._show_life):
-            self._push(self._tracker.items(outbox.note))
+        if not self._graph.fill_wanted_caches(self._show_life):
+            self._push(self._graph.items(outbox.note))
         self._report(force=True)
-        self._finish(End(begin.epoch, self._tracker.summary()))
+        self._finish(End(begin.epoch, self._graph.end_report()))
 
     def _push(self, items: Iterator[Any]) -> None:
         put = self._outbox.put

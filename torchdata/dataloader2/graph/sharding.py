@@ -14,6 +14,8 @@ from torchdata.datapipes.utils.traverse import DataPipe
 class Dealt(Pipe[T_co]):
     """Stands for a branch whose items are already dealt out among the workers."""
 
+    is_dealt = True
+
 
 def is_sharding_point(pipe: object) -> bool:
     return has_method(pipe, "apply_sharding")

@@ -6,9 +6,9 @@ from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
 from torchdata.dataloader2.graph import DataPipe, set_graph_random_seed
 from torchdata.dataloader2.graph.sharding import apply_sharding
-from torchdata.dataloader2.linter import _warn_of_reshuffled_shards
 from torchdata.dataloader2.random import SeedGenerator
 from torchdata.dataloader2.reading_service.interface import ReadingServiceInterface
+from torchdata.dataloader2.reading_service.lockstep import Lockstep
 from torchdata.dataloader2.utils.worker import GraphFn
 from torchdata.datapipes._ranks import Group, place_among, ranks_of, require_distributed
 from torchdata.datapipes.iter import FullSync
@@ -22,68 +22,64 @@ class DistributedReadingService(ReadingServiceInterface):
 
     Args:
         timeout: seconds to wait for the other ranks.
-        uneven: what happens when one rank runs out before the others. With "drop", the epoch ends on all. With "pad",
-            it yields copies of other ranks' items until all have run out. With "keep", each ends by itself.
+        uneven: what happens when one rank runs out before the others. With "share", it takes items from those that
+            have some left. With "drop", the epoch ends on all. With "pad", it yields copies of other ranks' items
+            until all have run out. With "keep", each ends by itself.
         process_group: the ranks that divide the data, such as a data-parallel group. By default, all.
     """
 
-    # For a subclass that does not call `__init__`, and a service that an earlier release has pickled.
-    _uneven = "drop"
+    # For a subclass that does not call `__init__`.
+    uneven = "share"
     _ranks: tuple[int, ...] | None = None
+    # The next three are for the loader. It sets `next_seed` where the ranks have exchanged their seed already.
+    group: Group | None = None
+    lockstep: Lockstep[Any] | None = None
+    next_seed: int | None = None
 
     def __init__(
-        self, timeout: float = 1800, *, uneven: Literal["drop", "pad", "keep"] = "drop", process_group: Any = None
+        self,
+        timeout: float = 1800,
+        *,
+        uneven: Literal["share", "drop", "pad", "keep"] = "share",
+        process_group: Any = None,
     ) -> None:
-        if uneven not in ("drop", "pad", "keep"):
-            raise ValueError(f"`uneven` must be 'drop', 'pad' or 'keep', but got {uneven!r}.")
-        self._timeout, self._uneven = timeout, uneven
+        if uneven not in ("share", "drop", "pad", "keep"):
+            raise ValueError(f"`uneven` must be 'share', 'drop', 'pad' or 'keep', but got {uneven!r}.")
+        self._timeout, self.uneven = timeout, uneven
         # Not the group itself, since the loader copies its service by pickling.
         self._ranks = None if process_group is None else ranks_of(process_group)
-        self._group: Group | None = None
-        self._datapipe: Any = None
-        self._syncs: list[FullSync[Any]] = []
-        # The seed on which the ranks agreed for this epoch.
-        self._shared_seed: int | None = None
-        # Set by a loader that replays an epoch: the ranks have agreed before, and need not be in step now.
-        self._known_seed: int | None = None
 
-    def _place(self) -> tuple[int, int]:
+    def place(self) -> tuple[int, int]:
+        """This rank's number among those that divide the data, and how many they are."""
         return place_among(self._ranks)
 
     def initialize(self, datapipe: DataPipe) -> DataPipe:
         require_distributed("`DistributedReadingService`")
-        rank, world_size = self._place()
+        rank, world_size = self.place()
         apply_sharding(datapipe, world_size, rank, SHARDING_PRIORITIES.DISTRIBUTED)
-        if world_size > 1:
-            _warn_of_reshuffled_shards(datapipe)
-        self._group = Group(self._timeout, self._ranks)
-        self._datapipe = datapipe if isinstance(datapipe, FullSync) else FullSync(datapipe, self._timeout)  # type: ignore[arg-type]
+        self.group = Group(self._timeout, self._ranks)
+        source, timeout = (
+            (datapipe.datapipe, datapipe.timeout) if type(datapipe) is FullSync else (datapipe, self._timeout)
+        )
+        self.lockstep = Lockstep(source, timeout, self.uneven)
         # While all ranks are in step: making a group waits in vain for a rank that has failed.
-        self._syncs = [pipe for pipe, _ in upstream_of(self._datapipe) if isinstance(pipe, FullSync)]
-        for pipe in self._syncs:
-            pipe._connect(self._ranks)
-        self._datapipe._uneven = self._uneven
-        return self._datapipe
-
-    def _report_failure(self) -> None:
-        """Tell the ranks that wait for this epoch's first vote that it could not start here."""
-        for pipe in self._syncs if self._shared_seed is not None else ():
-            pipe._report_failure()
+        for pipe, _ in upstream_of(self.lockstep):
+            if isinstance(pipe, FullSync):
+                pipe.connect(self._ranks)
+        return self.lockstep
 
     def initialize_iteration(
         self, seed_generator: SeedGenerator, iter_reset_fn: GraphFn | None = None
     ) -> GraphFn | None:
-        if self._group is None:
+        if self.group is None or self.lockstep is None:
             raise RuntimeError("Call `initialize` before `initialize_iteration`.")
-        self._shared_seed, self._known_seed = self._known_seed, None
-        if self._shared_seed is None:
-            self._shared_seed = self._group.first_seed(seed_generator.generate_shared_seed())
-        seed_generator.seed(self._shared_seed)
-        seed_generator.spawn(self._place()[0], inplace=True)
-        set_graph_random_seed(self._datapipe, seed_generator)
+        seed, self.next_seed = self.next_seed, None
+        seed_generator.seed(self.group.first_seed(seed_generator.generate_shared_seed()) if seed is None else seed)
+        seed_generator.spawn(self.place()[0], inplace=True)
+        set_graph_random_seed(self.lockstep, seed_generator)
         return iter_reset_fn
 
     def finalize(self) -> None:
-        if self._group is not None:
-            self._group.close()
-            self._group = None
+        if self.group is not None:
+            self.group.close()
+            self.group = None

@@ -37,23 +37,23 @@ class InProcessReadingService(ReadingServiceInterface):
 
     def __init__(self, prefetch_cnt: int = 0, init_fn: InitFn | None = None, reset_fn: ResetFn | None = None) -> None:
         self._prefetch_cnt = checked_count("prefetch_cnt", prefetch_cnt)
-        self._init_fn = checked_hook("init_fn", init_fn)
-        self._reset_fn = checked_hook("reset_fn", reset_fn)
+        self.init_fn = checked_hook("init_fn", init_fn)
+        self.reset_fn = checked_hook("reset_fn", reset_fn)
         self._datapipe: Any = None
 
     def initialize(self, datapipe: DataPipe) -> DataPipe:
-        self._datapipe = process_init_fn(datapipe, _ONLY_WORKER, self._init_fn, self._prefetch_cnt)
+        self._datapipe = process_init_fn(datapipe, _ONLY_WORKER, self.init_fn, self._prefetch_cnt)
         return self._datapipe
 
     def initialize_iteration(
         self, seed_generator: SeedGenerator, iter_reset_fn: GraphFn | None = None
     ) -> GraphFn | None:
         set_graph_random_seed(self._datapipe, seed_generator)
-        if iter_reset_fn is None and self._reset_fn is None:
+        if iter_reset_fn is None and self.reset_fn is None:
             return None
 
         def reset(datapipe: DataPipe) -> DataPipe:
-            self._datapipe = call_hook(self._reset_fn, call_hook(iter_reset_fn, datapipe), _ONLY_WORKER, seed_generator)
+            self._datapipe = call_hook(self.reset_fn, call_hook(iter_reset_fn, datapipe), _ONLY_WORKER, seed_generator)
             return self._datapipe
 
         return reset

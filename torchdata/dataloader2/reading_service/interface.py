@@ -1,8 +1,6 @@
 """What a loader asks of a reading service."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
 
 from torchdata.dataloader2.graph import DataPipe
 from torchdata.dataloader2.random import SeedGenerator
@@ -42,57 +40,3 @@ class CheckpointableReadingServiceInterface(ReadingServiceInterface):
     @abstractmethod
     def restore(self, datapipe: DataPipe, serialized_state: bytes) -> DataPipe:
         """Called in place of `initialize` when the loader has been given a state."""
-
-
-class Follower(Protocol):
-    """The loader's notes on one child process in one epoch. Orders and notes mean nothing to the runner."""
-
-    # The child's items before the position that it starts from.
-    done: int
-
-    def order(self) -> Any:
-        """What to tell a child that has run the earlier epochs."""
-
-    def replacement(self, items: int, error: Exception | None = None) -> Any:
-        """What to tell a new child that is to go on after `items`. `error` is why another could not."""
-
-    def hear(self, notes: list[Any]) -> None:
-        """Take in what has come with the child's items."""
-
-    def next_pass(self) -> None:
-        """The child is about to be read again in the same epoch."""
-
-
-class Runner(Protocol):
-    """What a built-in service that runs the graph in other processes hands the loader, as its `_runner`."""
-
-    num_workers: int
-    # The workers, and then the dispatcher if there is one.
-    children: int
-    reads_ahead: bool
-
-    def start(
-        self, followers: Sequence[Follower], report: Callable[[Any], None] | None, repeats_seeds: bool
-    ) -> tuple[int, list[Any]]:
-        """Start an epoch in each child. Returns a number for the epoch, and what each child has to say."""
-
-    def drain(self) -> None:
-        """Wait for the end of an epoch that yields nothing."""
-
-    def split(self, count: int) -> list[int]:
-        """Each worker's part of the first `count` items."""
-
-    def received(self, child: int) -> int:
-        """How many items the child has sent."""
-
-    def summaries(self) -> list[Any]:
-        """What each child said at its end, or None if the items before that have not all been read."""
-
-    def conclude(self, orders: Sequence[Any]) -> list[Any]:
-        """Stop each child's epoch, and ask for its summary. Empty if the children are gone."""
-
-    def remember(self, number: int, orders: Sequence[Any]) -> None:
-        """Have each child that starts from now on first run the last epoch, which has this number, on these orders."""
-
-    def interrupt(self) -> None:
-        """Wake a thread that waits for an item of this epoch."""

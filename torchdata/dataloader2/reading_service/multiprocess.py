@@ -16,7 +16,6 @@ from torchdata.dataloader2.graph import DataPipe, set_graph_random_seed
 from torchdata.dataloader2.graph.partition import dispatched_branch, replicable_branch, substitute
 from torchdata.dataloader2.graph.sharding import sharding_points
 from torchdata.dataloader2.graph.utils import pipes_of
-from torchdata.dataloader2.linter import _warn_of_reshuffled_shards
 from torchdata.dataloader2.random import SeedGenerator
 from torchdata.dataloader2.reading_service.in_process import InProcessReadingService, checked_count, checked_hook
 from torchdata.dataloader2.reading_service.interface import ReadingServiceInterface
@@ -38,9 +37,9 @@ class MultiProcessingReadingService(ReadingServiceInterface):
         torch_worker_info: whether `torch.utils.data.get_worker_info()` answers in the workers.
     """
 
-    # For a subclass that does not call `__init__`, and a service that an earlier release has pickled.
+    # For a subclass that does not call `__init__`.
     max_restarts, torch_worker_info = 0, False
-    _runner: WorkerSource | None = None
+    runner: WorkerSource | None = None
 
     def __init__(
         self,
@@ -95,17 +94,6 @@ class MultiProcessingReadingService(ReadingServiceInterface):
             )
         inbox = None if dispatched is None else Inbox()
         in_worker = replicated if dispatched is None or inbox is None else substitute(replicated, dispatched, inbox)
-        is_sharded = sharding_points(in_worker, SHARDING_PRIORITIES.MULTIPROCESSING) or inbox is not None
-        if self.num_workers > 1 and not (
-            is_sharded or self.worker_init_fn or self.worker_reset_fn or self.torch_worker_info
-        ):
-            warnings.warn(
-                f"The graph has no sharding point, so each of the {self.num_workers} workers yields all of the data. "
-                f"Add `.sharding_filter()` after the source, as in `FileLister(root).shuffle().sharding_filter()`.",
-                stacklevel=2,
-            )
-        if self.num_workers > 1:
-            _warn_of_reshuffled_shards(in_worker)
         window = self.worker_prefetch_cnt + math.ceil(self.main_prefetch_cnt / self.num_workers)
         info = WorkerInfo(self.num_workers, 0)
         setup = Setup(
@@ -118,42 +106,44 @@ class MultiProcessingReadingService(ReadingServiceInterface):
             self.timeout,
             self.torch_worker_info,
         )
-        self._runner = WorkerSource(setup, dispatched, self.multiprocessing_context, window, self.max_restarts)
-        self._datapipe = substitute(datapipe, replicated, self._runner)
+        # This raises for two sharding points in a row, here and not in each worker.
+        sharding_points(in_worker, SHARDING_PRIORITIES.MULTIPROCESSING)
+        self.runner = WorkerSource(setup, dispatched, self.multiprocessing_context, window, self.max_restarts)
+        self._datapipe = substitute(datapipe, replicated, self.runner)
         return self._datapipe
 
     def initialize_iteration(
         self, seed_generator: SeedGenerator, iter_reset_fn: GraphFn | None = None
     ) -> GraphFn | None:
-        if self._runner is None:
+        if self.runner is None:
             return self._in_process.initialize_iteration(seed_generator, iter_reset_fn)
         seed_generator._move_on()
         set_graph_random_seed(self._datapipe, seed_generator)
-        self._runner.prepare(seed_generator, iter_reset_fn)
+        self.runner.prepare(seed_generator, iter_reset_fn)
         seed_generator._is_spent = True
         return None
 
     def finalize(self) -> None:
-        if self._runner is not None:
-            self._runner.shutdown()
+        if self.runner is not None:
+            self.runner.shutdown()
 
     def _pause(self, pause_fn: GraphFn | None = None) -> GraphFn | None:
-        if self._runner is None:
+        if self.runner is None:
             return self._in_process._pause(pause_fn)
         call_each(pipes_of(self._datapipe), "pause")
-        self._runner.call("pause", pause_fn)
+        self.runner.call("pause", pause_fn)
         return None
 
     def _resume(self, resume_fn: GraphFn | None = None) -> GraphFn | None:
-        if self._runner is None:
+        if self.runner is None:
             return self._in_process._resume(resume_fn)
-        self._runner.call("resume", resume_fn)
+        self.runner.call("resume", resume_fn)
         call_each(reversed(pipes_of(self._datapipe)), "resume")
         return None
 
     def _limit(self, num_batches: int | None, limit_fn: Callable[..., Any] | None = None) -> Callable[..., Any] | None:
-        if self._runner is not None and limit_fn is not None:
-            self._runner.call("limit", limit_fn, num_batches)
+        if self.runner is not None and limit_fn is not None:
+            self.runner.call("limit", limit_fn, num_batches)
         return limit_fn
 
 

@@ -10,7 +10,7 @@ from torchdata.dataloader2.graph import DataPipe, list_dps, set_datapipes_seed, 
 from torchdata.dataloader2.graph.sharding import apply_sharding
 from torchdata.dataloader2.graph.utils import is_pipe
 from torchdata.dataloader2.random import SeedGenerator
-from torchdata.dataloader2.random.global_state import seed_globals
+from torchdata.datapipes._generators import seed_globals
 from torchdata.datapipes.iter import Prefetcher
 
 __all__ = ["WorkerInfo", "process_init_fn", "process_reset_fn"]

@@ -24,6 +24,7 @@ from torchdata.datapipes.iter.items.length import Header, LengthSetter
 from torchdata.datapipes.iter.items.memory_cell import _MemoryCell
 from torchdata.datapipes.iter.items.mixing import MultiplexerLongest, SampleMultiplexer
 from torchdata.datapipes.iter.items.numbering import Enumerator, IndexAdder
+from torchdata.datapipes.iter.items.packing import _LengthBatcher, _Packer
 from torchdata.datapipes.iter.items.random_split import RandomSplitter, _RandomSplit, _SplitPlan
 from torchdata.datapipes.iter.items.repetition import Cycler, Repeater
 from torchdata.datapipes.iter.items.shard_names import ShardExpander
@@ -39,8 +40,16 @@ from torchdata.datapipes.iter.records.parquet import ParquetDataFrameLoader
 from torchdata.datapipes.iter.records.routed_decoder import RoutedDecoder, _Decoder, _RoutedDecoder
 from torchdata.datapipes.iter.records.tfrecord import TFRecordLoader
 from torchdata.datapipes.iter.records.tfrecord_example import TFRecordExample, TFRecordExampleSpec
-from torchdata.datapipes.iter.shards.pipe import TarSamples
+from torchdata.datapipes.iter.seeking.mix import Mix, _Cycler
+from torchdata.datapipes.iter.seeking.packing import LengthBatcher, SequencePacker
+from torchdata.datapipes.iter.seeking.windows import Windows
+from torchdata.datapipes.iter.shards.jsonl_format import JsonlFormat
+from torchdata.datapipes.iter.shards.parquet_format import ParquetFormat
+from torchdata.datapipes.iter.shards.pipe import JsonlSamples, ParquetSamples, TarSamples
+from torchdata.datapipes.iter.shards.shard_set import _ShardSet
+from torchdata.datapipes.iter.shards.subsets import _Listed, _Strata, _Subset
 from torchdata.datapipes.iter.shards.table import _ShardTable
+from torchdata.datapipes.iter.shards.tar_format import TarFormat
 from torchdata.datapipes.iter.shards.writer import ShardSaver
 from torchdata.datapipes.iter.storage.ais import AISFileLister, AISFileLoader
 from torchdata.datapipes.iter.storage.by_fsspec import FSSpecFileLister, FSSpecFileOpener, FSSpecSaver
@@ -144,6 +153,8 @@ __all__ = [
     "IterKeyZipper",
     "IterableWrapper",
     "JsonParser",
+    "JsonlSamples",
+    "LengthBatcher",
     "LengthSetter",
     "LineReader",
     "MapKeyZipper",
@@ -151,12 +162,14 @@ __all__ = [
     "MapToIterConverter",
     "Mapper",
     "MaxTokenBucketizer",
+    "Mix",
     "Multiplexer",
     "MultiplexerLongest",
     "OnDiskCacheHolder",
     "OnlineReader",
     "ParagraphAggregator",
     "ParquetDataFrameLoader",
+    "ParquetSamples",
     "PinMemory",
     "Prefetcher",
     "RandomSplitter",
@@ -170,6 +183,7 @@ __all__ = [
     "SampleMultiplexer",
     "Sampler",
     "Saver",
+    "SequencePacker",
     "ShardExpander",
     "ShardSaver",
     "ShardingFilter",
@@ -185,6 +199,7 @@ __all__ = [
     "UnBatcher",
     "UnZipper",
     "WebDataset",
+    "Windows",
     "XzFileLoader",
     "ZipArchiveLoader",
     "Zipper",

@@ -70,6 +70,26 @@ def upstream_of(pipe: Any) -> list[tuple[Any, list[Any]]]:
     return found
 
 
+def shares_of(pipe: Any) -> int:
+    """Among how many workers and ranks this very pipe has been told to divide its items."""
+    if not hasattr(type(pipe), "apply_sharding"):
+        return 1
+    return (
+        pipe.share[0]
+        if isinstance(getattr(type(pipe), "share", None), property)
+        else vars(pipe).get("num_of_instances", 1)
+    )
+
+
+def reshuffles(pipe: Any) -> bool:
+    """Whether this very pipe has another order in each epoch."""
+    if hasattr(type(pipe), "is_random"):
+        return pipe.is_random
+    return hasattr(type(pipe), "_offer_seed") or (
+        hasattr(type(pipe), "set_seed") and bool(vars(pipe).get("_enabled", True))
+    )
+
+
 def may_read_ahead(datapipe: Any) -> bool:
     """Whether taking an item from `datapipe` early changes nothing: it runs no user's code and draws no number."""
     if not hasattr(datapipe, "reset"):

@@ -17,6 +17,7 @@ import pickle
 import sys
 import threading
 import types
+import typing
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -29,8 +30,9 @@ from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 __all__ = ["DataPipe", "DataPipeGraph", "traverse_dps"]
 
-DataPipe = IterDataPipe | MapDataPipe
-DataPipeGraph = dict[int, tuple[DataPipe, "DataPipeGraph"]]
+# These public names are the same objects of `typing` as in torchdata 0.9.0.
+DataPipe = typing.Union[IterDataPipe, MapDataPipe]  # noqa: UP007
+DataPipeGraph = typing.Dict[int, tuple[DataPipe, "DataPipeGraph"]]  # noqa: UP006
 
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _CONTAINERS: tuple[Any, ...] = (dict, list, tuple, set, frozenset, collections.deque)

@@ -135,10 +135,10 @@ def test_on_ranks(gpu):
     def devices(rank):
         gpu.set_device(rank + 1)
         pipe = IterableWrapper([0, 0]).sharding_filter().map(current)
-        with DataLoader2(pipe, reading_service=DistributedReadingService()) as loader:
+        with DataLoader2(pipe, reading_service=DistributedReadingService(), save_graph=True) as loader:
             seen = list(loader)
         for device in None, rank + 5:
-            states = [DataLoader2(pinned(device)).state_dict()]
+            states = [DataLoader2(pinned(device), save_graph=True).state_dict()]
             torch.distributed.broadcast_object_list(states)
             seen += DataLoader2.from_state(states[0], None)
         return [*seen, *as_released(7)]

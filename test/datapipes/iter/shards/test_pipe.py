@@ -3,8 +3,6 @@ import itertools
 import os
 import pickle
 import random
-import warnings
-from collections import Counter
 
 import pytest
 import torch
@@ -56,52 +54,16 @@ def test_ranks_and_workers_combine(folder):
         pipe.apply_sharding(2, 0)
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_no_sample_is_lost_or_repeated_over_changes_of_layout(folder, seed):
-    rng = random.Random(seed)
-    options = {"buffer_size": rng.choice([1, 3, 20, 1000]), "epoch_size": rng.choice([None, None, 100, 400])}
-    pipe, epoch = TarSamples(folder, shuffle=rng.random() < 0.8, **options), rng.randrange(3)
-
-    def rest(cuts, number):
-        part = share(pipe, len(cuts[-1]), number)
-        part.seek(seed, epoch, cuts)
-        assert part.position() == cuts[-1][number]
-        return part
-
-    delivered, cuts = [], []
-    for last_layout in [False] * rng.randint(1, 4) + [True]:
-        cuts.append([0] * rng.randint(1, 6))
-        for number in range(len(cuts[-1])):
-            uninterrupted, own = keys(rest(cuts, number)), []
-            for last_stop in False, True:
-                part = rest(cuts, number)
-                count = None if last_layout and last_stop else rng.randint(0, len(uninterrupted) // 3 + 1)
-                own += keys(itertools.islice(part, count))
-                assert part.position() == len(own)
-                cuts[-1][number] = len(own)
-            assert own == uninterrupted[: len(own)]
-            delivered += own
-    assert Counter(delivered) == Counter(keys(rest([[0]], 0)))
-    assert options["epoch_size"] or sorted(delivered) == KEYS
-
-
 def test_seeds_and_epochs_fix_the_order(folder):
     pipe = TarSamples(folder, shuffle=True, buffer_size=20)
 
     def order(seed, epoch):
-        pipe.set_seed(random.getrandbits(60)).seek(seed, epoch, [])
-        return tuple(keys(pipe))
+        return tuple(keys(pipe.set_epoch(epoch, seed).set_seed(random.getrandbits(60))))
 
-    assert order(1, 0) == order(1, 0)
-    assert len({order(1, 0), tuple(keys(pipe)), tuple(keys(pipe)), order(1, 1), order(1, 2), order(2, 0)}) == 6
-    assert keys(pipe.set_seed(5)) == keys(pipe.set_seed(5)) != keys(pipe.set_seed(6))
+    assert keys(pipe.set_seed(5)) == keys(pipe.set_seed(5)) != keys(pipe) != keys(pipe.set_seed(6))
+    assert (order(1, 0), tuple(keys(pipe))) == (order(1, 0), order(1, 1))
+    assert len({order(1, 0), order(1, 1), order(1, 2), order(2, 0)}) == 4
     assert keys(pipe.set_shuffle(False)) == KEYS
-
-
-def test_a_position_means_the_same_samples_for_good(folder):
-    pipe = share(TarSamples(folder, shuffle=True, buffer_size=20), 2, 1)
-    pipe.seek(7, 3, [[10, 0, 31], [4, 9]])
-    assert keys(pipe)[::12] == ["003-00022", "003-00020", "000-00035", "003-00069", "003-00047"]
 
 
 def test_unseeded_it_follows_torchs_seed(folder):
@@ -113,16 +75,6 @@ def test_unseeded_it_follows_torchs_seed(folder):
     assert orders[0] == orders[1] != orders[2]
 
 
-def test_later_cycles_agree_between_workers_and_draw_nothing(folder):
-    parts = [share(TarSamples(folder, shuffle=True), 3, number) for number in range(3)]
-    for part in parts:
-        part.seek(1, 2, [[5, 5, 5]])
-        list(part)
-    before = torch.get_rng_state(), random.getstate()
-    assert sorted(key for part in parts for key in keys(part)) == KEYS
-    assert torch.equal(before[0], torch.get_rng_state()) and before[1] == random.getstate()
-
-
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_torchs_dataloader_shards_and_reshuffles_it(folder, workers):
@@ -132,7 +84,7 @@ def test_torchs_dataloader_shards_and_reshuffles_it(folder, workers):
     assert sorted(first) == sorted(second) == KEYS
 
 
-@pytest.mark.parametrize("driver", ["seek", "passes", "set_epoch", "persistent"])
+@pytest.mark.parametrize("driver", ["seeds", "passes", "set_epoch", "persistent"])
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_short_epochs_go_on_where_the_last_ended(tmp_path, driver):
     pipe = TarSamples(write_shards(tmp_path, 5, 12), shuffle=True, buffer_size=8, epoch_size=20)
@@ -141,42 +93,15 @@ def test_short_epochs_go_on_where_the_last_ended(tmp_path, driver):
     )
     epochs = []
     for epoch in range(6):
-        if driver == "seek":
-            pipe.seek(3, epoch, [])
+        if driver == "seeds":
+            pipe.set_seed(epoch)
         elif driver != "passes":
             pipe.set_epoch(epoch)
-        epochs.append(keys(pipe) if driver in ("seek", "passes") else list(loader))
+        epochs.append(keys(pipe) if driver in ("seeds", "passes") else list(loader))
     assert len(pipe) == 20 and {len(each) for each in epochs} == {20}
     first, second = sum(epochs[:3], []), sum(epochs[3:], [])  # noqa: RUF017
     assert len(set(first)) == len(set(second)) == 60
     assert set(epochs[0]) != set(epochs[3])
-
-
-def test_short_epochs_warn_in_torchs_workers_without_set_epoch(folder):
-    def fail_on_warnings(worker):
-        warnings.simplefilter("error")
-
-    pipe = TarSamples(folder, epoch_size=5).map(checked_key)
-    with pytest.raises(UserWarning, match="set_epoch"):
-        list(DataLoader(pipe, num_workers=1, worker_init_fn=fail_on_warnings, multiprocessing_context="fork"))
-
-
-def test_the_fingerprint_lets_data_move(tmp_path):
-    def fingerprint(place, counts=(3, 4), **options):
-        names = {f"{number}.tar": count for number, count in enumerate(counts)}
-        return TarSamples(place, counts=names, **{"shuffle": True, **options}).fingerprint()
-
-    here = fingerprint("data/{0..1}.tar")
-    assert here == fingerprint("https://host/other/{0..1}.tar?token=1", cache=tmp_path, cache_bytes=1 << 30)
-    changes = {
-        "shards": fingerprint("data/{0..1}.tar", (4, 3)),
-        "buffer_size": fingerprint("data/{0..1}.tar", buffer_size=5),
-        "epoch_size": fingerprint("data/{0..1}.tar", epoch_size=5),
-    }
-    for name, other in changes.items():
-        assert [key for key in here if here[key] != other[key]] == [name]
-    assert fingerprint("data/{1,0}.tar", (3, 3)) != fingerprint("data/{0,1}.tar", (3, 3))
-    assert fingerprint("data/{0..1}.tar", shuffle=False)["shuffle"] is False
 
 
 def test_many_shards_pickle_small():
@@ -203,11 +128,6 @@ def test_many_shards_pickle_small():
 def test_bad_arguments(folder, options, error, phrase):
     with pytest.raises(error, match=phrase):
         TarSamples(folder, **options)
-
-
-def test_a_position_for_another_number_of_shares_is_refused(folder):
-    with pytest.raises(ValueError, match="1 shares, but got a position for 2"):
-        TarSamples(folder).seek(0, 0, [[0, 0]])
 
 
 def test_the_ways_to_name_shards(tmp_path, monkeypatch):
@@ -242,3 +162,64 @@ def test_bad_shards(shards, error, phrase, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(error, match=phrase):
         TarSamples(shards)
+
+
+def test_short_epochs_in_torchs_workers_need_set_epoch(folder):
+    pipe = TarSamples(folder, epoch_size=5).map(checked_key)
+    with pytest.raises(RuntimeError, match="set_epoch"):
+        list(DataLoader(pipe, num_workers=1, multiprocessing_context="fork"))
+
+
+def test_later_passes_agree_between_workers_and_draw_nothing(folder):
+    parts = [share(TarSamples(folder, shuffle=True), 3, number).set_seed(1) for number in range(3)]
+    before = torch.get_rng_state(), random.getstate()
+    passes = [[key for part in parts for key in keys(part)] for _ in range(2)]
+    assert sorted(passes[0]) == sorted(passes[1]) == KEYS and passes[0] != passes[1]
+    assert torch.equal(before[0], torch.get_rng_state()) and before[1] == random.getstate()
+
+
+@pytest.mark.parametrize(
+    ("parts", "sizes"), [((0.9, 0.1), [150, 17]), ((0.2, 0, 0.3, 0.5), [33, 0, 51, 83]), ((7, 160), [7, 160])]
+)
+def test_a_split_is_exact_disjoint_and_the_same_under_any_shuffle_and_layout(folder, parts, sizes):
+    stored = [keys(part) for part in TarSamples(folder).split(*parts, seed=1)]
+    assert list(map(len, stored)) == sizes and sorted(itertools.chain(*stored)) == KEYS
+    for part, expected in zip(TarSamples(folder, shuffle=True).split(*parts, seed=1), stored, strict=True):
+        assert sorted(key for number in range(3) for key in keys(share(part, 3, number))) == expected
+        assert [os.path.basename(key) for key in part.keys()] == expected  # noqa: SIM118
+    assert keys(TarSamples(folder).split(*parts, seed=2)[0]) != stored[0]
+
+
+def test_select_and_lookup(folder):
+    data = TarSamples(folder, shuffle=True)
+    chosen = data.select(torch.tensor([120, 3, 40, 135]))
+    assert sorted(keys(chosen)) == keys(chosen[n] for n in range(4)) == [KEYS[n] for n in (3, 40, 120, 135)]
+    assert keys(chosen.select([False, True, False, False])) == [KEYS[40]]
+    assert keys([data[-1], data[list(data.keys())[135]], data[KEYS[50]], chosen[KEYS[3]]]) == [
+        KEYS[n] for n in (-1, 135, 50, 3)
+    ]
+    for call, error in [
+        (lambda: data[167], IndexError),
+        (lambda: chosen[KEYS[4]], KeyError),
+        (lambda: data.select([1, 167]), IndexError),
+        (lambda: data.select([1, 1]), ValueError),
+        (lambda: data.select([0.5]), TypeError),
+        (lambda: data.split(0.8, 0.1), ValueError),
+    ]:
+        with pytest.raises(error):
+            call()
+
+
+def test_join_adds_fields_under_one_order_and_checks_the_keys(folder, tmp_path):
+    for number, own in enumerate([KEYS[:100], KEYS[100:]]):
+        write_tar(tmp_path / f"{number}.tar", [key + ".npy" for key in own])
+    joined = TarSamples(tmp_path, shuffle=True).join(TarSamples(folder, shuffle=True))
+    parts = joined.split(0.5, 0.5)
+    samples = [sample for part in parts for number in range(2) for sample in share(part, 2, number)]
+    assert {tuple(sample) for sample in [*samples, joined[5]]} == {("__key__", ".npy", ".jpg", ".json")}
+    assert sorted(found := keys(samples)) == KEYS != found
+    write_tar(tmp_path / "1.tar", [key + ".npy" for key in reversed(KEYS[100:])])
+    with pytest.raises(ValueError, match=rf"key '{KEYS[-1]}' in one source and '{KEYS[100]}' in the other"):
+        list(TarSamples(tmp_path).join(TarSamples(folder)))
+    with pytest.raises(ValueError, match="100 and 167 samples"):
+        TarSamples(tmp_path / "0.tar").join(TarSamples(folder))

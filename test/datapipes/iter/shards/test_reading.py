@@ -13,17 +13,21 @@ from support.resources import no_leaks
 from support.served_shards import keys, serve_folder, share, take_bytes_asked, write_counted
 from support.shards import write_tar
 from support.stores import s3_bucket
+from torchdata.datapipes import traits_of
 from torchdata.datapipes.__main__ import main
 from torchdata.datapipes.iter import TarSamples
+from torchdata.datapipes.iter.seeking.source import SKIPPED
 
 # A sample of `write_counted` takes two headers and four blocks of data.
 SAMPLE_BYTES = 6 * 512
 
 
 def rest(pipe, cuts, number):
-    pipe = share(pipe, len(cuts[-1]), number)
-    pipe.seek(1, 0, cuts)
-    return pipe
+    """One worker's samples. `cuts` has a row for each layout so far: the samples that its workers have consumed."""
+    plan = pipe.plan(1, len(cuts[0]), None)
+    for row, following in itertools.pairwise(cuts):
+        plan = pipe.seek(plan, [(count,) for count in row], len(following))
+    return [sample for _, sample in pipe.read(plan, number, (cuts[-1][number],))]
 
 
 def test_offsets_caches_and_stores_change_no_order(request, tmp_path):
@@ -78,7 +82,7 @@ def indexed(request):
     write_counted(".", [400] * 3)
     assert main(["index", "."]) == 0
     server = serve_folder(request, ".")
-    pipe = TarSamples(server.url + "/{0..2}.tar", shuffle=True, buffer_size=10)
+    pipe = TarSamples(server.url + "/{0..2}.tar", shuffle=True)
     take_bytes_asked(server)
     return pipe, server
 
@@ -138,28 +142,18 @@ def test_a_shard_that_changed_after_it_was_counted_is_an_error():
         next(iter(pipe))
 
 
-@pytest.mark.parametrize(("names", "size", "error"), [("abcdefghijkl", 0, ValueError), ("ab", 2000, tarfile.ReadError)])
-def test_a_stale_index_of_a_shard_of_the_same_size_is_an_error(names, size, error):
+@pytest.mark.parametrize(("names", "size"), [("abcdefghijkl", 0), ("ab", 2000), ("abcd", 599)])
+def test_a_stale_index_of_a_shard_of_the_same_size_is_an_error(names, size):
     write_tar("0.tar", [(f"{name}.txt", b"x" * 600) for name in "abcd"])
     os.utime("0.tar", (1, 1))
     assert main(["index", "."]) == 0
     write_tar("0.tar", [(f"{name}.txt", b"x" * size) for name in names])
     pipe = TarSamples(".")
-    with pytest.raises(error, match=r"0\.tar.*index --force"):
+    with pytest.raises(ValueError, match=r"0\.tar.*index --force"):
         for number in range(4):
             list(share(pipe, 4, number))
     assert main(["index", "."]) == 0
     assert len(list(TarSamples("."))) == len(names)
-
-
-@pytest.mark.parametrize("index", [b"<html>", b'{"format":1,"size":512,"samples":1,"blocks":[0]}'])
-def test_a_useless_index_costs_only_a_warning(request, index):
-    expected = write_counted(".", [10])
-    Path(".torchdata-index").mkdir()
-    Path(".torchdata-index/0.tar.idx").write_bytes(index)
-    pipe = TarSamples(serve_folder(request, ".").url + "/0.tar", counts={"0.tar": 10})
-    with pytest.warns(UserWarning, match=r"0\.tar.*from (the|its) start"):
-        assert keys(share(pipe, 2, 1)) == expected[5:]
 
 
 DAMAGE = {
@@ -176,8 +170,8 @@ def test_damage_is_skipped_and_counted_and_shifts_no_position(request, damage, r
     options = {"shuffle": True, "buffer_size": 8, "counts": {"0.tar": 20, "1.tar": 30, "2.tar": 20}}
 
     def positions(pipe, start=0):
-        pipe.seek(1, 0, [[start]])
-        return {pipe.position(): keys([sample])[0] for sample in pipe}
+        pairs = pipe.read(pipe.plan(1, 1, None), 0, (start,))
+        return {position: keys([sample])[0] for (position,), sample in pairs if sample is not SKIPPED}
 
     sound = positions(TarSamples(".", **options))
     Path("1.tar").write_bytes(DAMAGE[damage](Path("1.tar").read_bytes()))
@@ -186,7 +180,7 @@ def test_damage_is_skipped_and_counted_and_shifts_no_position(request, damage, r
     expected = {position: key for position, key in sound.items() if not "001-00012" <= key < "002"}
     with pytest.warns(UserWarning, match=r"1\.tar"):
         assert positions(pipe) == expected
-        assert (pipe._skipped, pipe.position()) == (18, 70)
+        assert traits_of(pipe).skipped() == 18
         assert positions(pipe, 40) == {position: key for position, key in expected.items() if position > 40}
     with warnings.catch_warnings(), pytest.raises((tarfile.ReadError, ValueError), match=r"1\.tar"):
         warnings.simplefilter("ignore")
@@ -201,3 +195,20 @@ def test_a_missing_shard_is_an_error_without_credentials(request):
         with pytest.raises(error, match=r"/[01]\.tar") as caught:
             list(TarSamples(url, counts=counts, storage_options=options, on_error="warn"))
         assert "secret" not in all_text_of(caught.value)
+
+
+def test_a_position_keeps_its_meaning_when_the_shards_are_indexed_later():
+    write_counted(".", [30, 20])
+    counted, indexed = TarSamples(".", shuffle=True, counts={"0.tar": 30, "1.tar": 20}), TarSamples(".", shuffle=True)
+    plan = counted.plan(1, 1, None)
+    assert indexed.seek(plan, [(9,)], 1) == plan != indexed.plan(1, 1, None)
+    assert keys(sample for _, sample in indexed.read(plan, 0, (9,))) == keys(rest(counted, [[9]], 0))
+
+
+def test_shards_that_are_streamed_are_fetched_once(request):
+    expected = write_counted(".", [150] * 6)
+    server = serve_folder(request, ".")
+    counts = {f"{number}.tar": 150 for number in range(6)}
+    pipe = TarSamples(server.url + "/{0..5}.tar", shuffle=True, buffer_size=40, counts=counts)
+    assert sorted(key for number in range(2) for key in keys(share(pipe, 2, number))) == expected
+    assert take_bytes_asked(server) < 1.1 * 900 * SAMPLE_BYTES

@@ -5,7 +5,6 @@ import shutil
 import signal
 import subprocess
 import tarfile
-import warnings
 import zlib
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from support.ranks import on_ranks
 from support.stores import s3_bucket
-from torchdata.dataloader2 import DataLoader2, DistributedReadingService, MultiProcessingReadingService
+from torchdata.dataloader2 import DataLoader2, MultiProcessingReadingService
 from torchdata.datapipes._io.stores import list_urls, read_object
 from torchdata.datapipes._ranks import worker_and_count
 from torchdata.datapipes.iter import IterableWrapper, TarSamples
@@ -204,7 +203,9 @@ def test_any_store_and_no_loss_of_other_data(request, tmp_path, store):
 
 
 def through_loader2(pipe, workers, start="fork"):
-    with DataLoader2(pipe, reading_service=MultiProcessingReadingService(workers, start)) as loader:
+    with DataLoader2(
+        pipe, reading_service=MultiProcessingReadingService(workers, start), allow_unsharded=True
+    ) as loader:
         return list(loader)
 
 
@@ -240,15 +241,3 @@ def is_this_workers(pair):
 
 def second(pair):
     return pair[1]
-
-
-def test_a_rank_that_is_stopped_early_says_so(tmp_path):
-    def write(rank):
-        pipe = labelled(2 if rank else 20).sharding_filter().save_to_shards(tmp_path / "{}.tar", max_samples=1)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            with DataLoader2(pipe, reading_service=DistributedReadingService()) as loader:
-                list(loader)
-        return any("may lack samples" in str(warning.message) for warning in caught)
-
-    assert on_ranks(write) == [True, False]

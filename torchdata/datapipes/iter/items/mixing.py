@@ -5,12 +5,33 @@ import math
 import random
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from torch.utils.data import IterDataPipe, functional_datapipe
 
 from torchdata.datapipes._base import Pipe, T_co
-from torchdata.datapipes._traits import Traits
+from torchdata.datapipes._traits import Traits, traits_of
 from torchdata.datapipes.utils.lengths import input_length
+from torchdata.datapipes.utils.topology import shares_of, upstream_of
+
+
+def _not_empty(pipe: Any) -> Iterator[Any]:
+    """The items of a source. An endless one that is empty in some workers could not have its weight."""
+    # Not a generator: `iter` on a branch of a fork restarts it at once.
+    items, pipes = iter(pipe), [each for each, _ in upstream_of(pipe)] if isinstance(pipe, IterDataPipe) else []
+    is_endless = any(traits_of(each).passes == math.inf for each in pipes)
+    return _checked(items) if is_endless and any(shares_of(each) > 1 for each in pipes) else items
+
+
+def _checked(items: Iterator[Any]) -> Iterator[Any]:
+    for first in items:
+        yield first
+        yield from items
+        return
+    raise ValueError(
+        "An endless source of SampleMultiplexer has no items in this worker, so the weights cannot hold. It probably "
+        "has fewer files than there are workers on all ranks. Shard its samples and not its files, or use `Mix`."
+    )
 
 
 class SampleMultiplexer(Pipe[T_co]):
@@ -47,7 +68,7 @@ class SampleMultiplexer(Pipe[T_co]):
 
     def __iter__(self) -> Iterator[T_co]:
         choose = self.random.choices
-        live = [(iter(pipe), weight) for pipe, weight in self.pipes_and_weights]
+        live = [(_not_empty(pipe), weight) for pipe, weight in self.pipes_and_weights]
         while len(live) > 1:
             bounds = list(itertools.accumulate(weight for _, weight in live))
             while True:

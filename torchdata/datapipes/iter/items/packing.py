@@ -24,15 +24,7 @@ _MOST_ROWS, _MOST_BATCHES = 1024, 128
 
 
 class _Packer(Stage[Row], sized=False):
-    """Pack documents of tokens into rows of `length`, each a dict of `input_ids`, `position_ids` and `labels`.
-
-    Positions start from 0 at each document, which is how transformers' models find the borders. A document's first
-    token and the padding have the label -100. The model must run with `use_cache=False` and no `attention_mask`, and
-    under FlashAttention on batches of one row: otherwise transformers ignores the borders.
-
-    With `split`, a document that does not fit goes on in the next row, as if a new one began there, and only the last
-    row is padded. Without it, documents stay whole, and are fitted into rows at most `chunk` at a time.
-    """
+    """What `pack_sequences` runs. Without `split`, it fits at most `chunk` documents into rows at a time."""
 
     def __init__(
         self, source_datapipe: IterDataPipe, length: int, *, split: bool = True, pad_id: int = 0, chunk: int
@@ -148,10 +140,7 @@ def _best_fit(sizes: list[int], length: int) -> list[list[int]]:
 
 
 class _LengthBatcher(Shuffling[DataChunk], sized=False):
-    """Batch items of similar length, so that a batch's size times its greatest length is at most `max_tokens`.
-
-    It sorts at most `chunk` items at a time, and yields their batches in random order.
-    """
+    """What `batch_by_length` runs. It sorts at most `chunk` items at a time."""
 
     def __init__(
         self, datapipe: IterDataPipe, max_tokens: float, *, len_fn: Callable[[Any], float] = len, chunk: int

@@ -10,10 +10,12 @@ from typing import Any
 from torch.utils.data import IterDataPipe, functional_datapipe
 
 from torchdata.datapipes._base import Pipe, Stage, T_co
+from torchdata.datapipes._torch_traits import pipe_name
 from torchdata.datapipes._traits import Traits
 from torchdata.datapipes.utils.arguments import at_least, check_type
 from torchdata.datapipes.utils.lengths import known_length
 from torchdata.datapipes.utils.spacing import spaced
+from torchdata.datapipes.utils.topology import reshuffles, shares_of, upstream_of
 
 
 def _scaled(weights: list[float], total: int) -> list[float]:
@@ -57,6 +59,17 @@ class _SplitPlan:
                 urn = _scaled(urn, left)
 
 
+def _check_source(source: Any) -> None:
+    """An item's position decides its part, so an item that moves would pass from one part into another."""
+    for pipe, _ in upstream_of(source) if isinstance(source, IterDataPipe) else ():
+        if reshuffles(pipe) or shares_of(pipe) > 1 or getattr(type(pipe), "is_dealt", False):
+            own_split = f", or use {pipe_name(pipe)}'s own `split`" if hasattr(type(pipe), "split") else ""
+            raise ValueError(
+                f"random_split comes after {pipe_name(pipe)}, which shuffles or shards the items, so its parts would "
+                f"overlap from one epoch or worker to the next. Shuffle and shard after the split{own_split}."
+            )
+
+
 class _RandomSplit(Stage[T_co]):
     def __init__(self, source_datapipe: IterDataPipe[T_co], plan: _SplitPlan, part: int, target: Hashable) -> None:
         self.source_datapipe = source_datapipe
@@ -74,6 +87,7 @@ class _RandomSplit(Stage[T_co]):
         return Traits(looks=False, changes=False, holds=False, numbers=True, settings=settings)
 
     def process_items(self, items: Iterable[T_co]) -> Iterator[T_co]:
+        _check_source(self.source_datapipe)
         owners = self._plan.owners()
         for item in items:
             owner = next(owners, None)
@@ -106,8 +120,8 @@ class RandomSplitter(Pipe[T_co]):
     >>> len(train), list(test)
     (8, [0, 6])
 
-    `seed` and an item's position decide its part, so the source must keep its order from pass to pass: shuffle and
-    shard afterwards. Each part reads the whole source, and only one can be read at a time. A source without a
+    `seed` and an item's position decide its part, so a source that shuffles or is sharded is an error: do
+    that afterwards. Each part reads the whole source, and only one can be read at a time. A source without a
     length needs `total_length`. `override_seed(seed)` on any part changes the split from the next pass.
     """
 

@@ -38,11 +38,13 @@ class MapOrSkip(Stage[T_co]):
     earlier stages are not caught. It has no length.
     """
 
-    _run_state = ("_skipped", "_is_resumed")
+    _run_state = ("_skipped", "_is_resumed", "_in_a_row")
     # Whether the next pass starts in mid-epoch, where the few items that are left may all be bad.
     _is_resumed = False
     # Over all passes of this object, because one epoch can hold many, as under `cycle`.
     _skipped = 0
+    # The failures with which the last pass ended. `Mix` and `in_windows` cut one stream into many passes.
+    _in_a_row = 0
 
     def __init__(
         self,
@@ -69,7 +71,7 @@ class MapOrSkip(Stage[T_co]):
 
     def process_items(self, items: Iterable[Any]) -> Iterator[T_co]:
         apply = mapping(self.fn, self.input_col, self.output_col)
-        seen = in_a_row = 0
+        seen, in_a_row = 0, self._in_a_row if self._is_resumed else 0
         is_whole, self._is_resumed = not self._is_resumed, False
         failure = ""
         for seen, item in enumerate(items, 1):
@@ -78,19 +80,19 @@ class MapOrSkip(Stage[T_co]):
             try:
                 result = apply(item)
             except Exception as error:
-                in_a_row += 1
+                self._in_a_row = in_a_row = in_a_row + 1
                 which = f"item {seen - 1}" if key is None else f"sample {shown_key(key)!r}"
                 failure = f"{which}: {type(error).__name__}: {without_key_secrets(str(error), key)}"
                 self._skipped += 1
                 _logger.warning("map_or_skip skips %s", failure)
                 janitor(item)
-                if in_a_row == self.max_consecutive_failures:
+                if in_a_row >= self.max_consecutive_failures:
                     raise RuntimeError(
                         f"map_or_skip gives up after {in_a_row} failures in a row. If so many bad samples are "
                         f"expected, raise `max_consecutive_failures`. The last was {failure}"
                     ) from error
             else:
-                in_a_row = 0
+                self._in_a_row = in_a_row = 0
                 yield result
         # The share of one worker or rank among several may be a single bad sample.
         if is_whole and seen and in_a_row == seen and worker_and_count()[1] == rank_and_world_size()[1] == 1:

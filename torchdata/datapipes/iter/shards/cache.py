@@ -89,7 +89,11 @@ class BlockCache:
         if seen is None or version not in (seen.version, None) or (version is None and seen.version is not None):
             seen = self._seen[location] = stores.read_range(location, options, 0, 1, version)
         if seen.version is None or seen.size is None:
-            # Nothing would tell when the blocks are stale.
+            warnings.warn(
+                "The `cache` does not cache files whose store gives no ETag or time of change, since it could not tell "
+                "when they are stale.",
+                stacklevel=1,
+            )
             return stores.read_range(location, options, start, stop, version)
 
         def fetch(start: int, stop: int) -> bytes:

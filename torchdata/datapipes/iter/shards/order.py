@@ -1,251 +1,207 @@
-"""The order of an epoch, as arithmetic on the shards' counts. It reads nothing, and holds nothing for each sample.
+"""Which sample lies at each position of a source's line. It reads nothing, and holds nothing for each sample.
 
-Checkpoints hold only positions in this order, so it is a stored format. Hence it uses integers and a hash of its own,
-and no generator of Python's or numpy's.
+Checkpoints hold only positions in this order, so it is a stored format.
 
-1. The shuffled shards are laid end to end, pass after pass: the *line*. An epoch is a stretch of the line.
-2. That stretch is cut into equal *shares*, one for each worker of each rank.
-3. A share is cut between shards into a few *lanes*. They are read forwards and side by side, so that they end
-   together. That gives each sample a time at which it is read.
-4. Each sample waits for a random time, and the samples come out in the order in which their waits end. The waits
-   are distributed as in a shuffle buffer, but they are bounded and depend on nothing that came before. So the buffer
-   at any *position* of the output follows from the last few `buffer_size` samples alone.
+1. Each pass shuffles the shards and takes them in groups, so that a worker needs the indexes of only so many at a time.
+2. The shards of a group are cut into *blocks* of neighbouring samples, each worth one request, at borders that differ
+   from pass to pass. A shard that cannot be read by range is one block. The blocks are shuffled, and laid end to end.
+3. The result is cut into the workers' shares, and each share into *tiles* of several dozen blocks.
+4. The blocks of a tile are read side by side, so that a batch has few samples from any one. If a tile does not fit into
+   memory, it is read in *rounds*, each of which takes the next slice of every block.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-Integers = NDArray[np.int64]
-# A half-open range.
-Span = tuple[int, int]
+from torchdata.datapipes._hashing import Integers, below, derived_seed, hashes
+from torchdata.datapipes.iter.seeking.source import share_of
+from torchdata.datapipes.iter.shards.subsets import _Subset
+from torchdata.datapipes.iter.shards.table import _ShardTable
 
-_FEWEST_LANES, _MOST_LANES = 4, 32
-# A sample waits for at most this many half-lives of the buffer.
-_HALF_LIVES = 5
-_MASK = (1 << 64) - 1
-_GOLDEN = 0x9E3779B97F4A7C15
-
-
-def _hashes(seed: int, numbers: Integers) -> NDArray[np.uint64]:
-    """The outputs with these numbers of the generator SplitMix64."""
-    x = numbers.astype(np.uint64) * np.uint64(_GOLDEN) + np.uint64((seed + _GOLDEN) & _MASK)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
-
-
-def derived_seed(*numbers: int) -> int:
-    seed = 0
-    for number in numbers:
-        seed = int(_hashes(seed ^ (number & _MASK), np.zeros(1, np.int64))[0])
-    return seed
+# Plans name the version of their order.
+VERSION = 2
+# A worker holds one round while it fetches the next.
+ROUND_BYTES = 48 << 20
+BLOCK_BYTES = 1 << 20
+# A batch of 64 from so many blocks has 99% of the labels of a full shuffle. Streams cost a connection each.
+_BLOCKS_IN_TILE, _STREAMS_IN_TILE = 64, 32
+# The most samples in a round, however small they are, and the number if their size is not known.
+_LONGEST_ROUND, _UNSIZED_ROUND = 1 << 16, 1000
+_FEWEST_IN_GROUP, _MOST_IN_GROUP = 8, 512
+# A group's indexes take about 8 bytes a sample. They are bounded in memory, and to 4% of what a worker reads.
+_MOST_SAMPLES_IN_GROUP, _SHARE_BYTES_PER_SAMPLE, _MOST_BLOCKS_IN_GROUP = 1 << 22, 200, 640_000
 
 
-def share_of(total: int, shares: int, share: int) -> Span:
-    return share * total // shares, (share + 1) * total // shares
+class Stretch(NamedTuple):
+    """The settings that fix the order from `start` on. The line is cut into shares every `length` positions."""
 
-
-class Interval(NamedTuple):
-    """Positions in the output of one of the shares with which the epoch began."""
-
-    share: int
     start: int
-    stop: int
+    length: int
+    workers: int
+    # None for the stored order.
+    seed: int | None
+    # The most samples in a round, and in a tile.
+    round: int
+    tile: int = 0
+    # The samples in a block, or 0 to keep the shards in a row; and the shards in a group.
+    block: int = 0
+    group: int = _MOST_IN_GROUP
+    # The shards' `Count.unit`, as a value, how many shards in a row have it, and so on. An index that is written later
+    # changes those of the table. Empty for all 0.
+    units: Sequence[int] = ()
 
 
-def _without_first(count: int, intervals: list[Interval]) -> list[Interval]:
-    for number, (share, start, stop) in enumerate(intervals):
-        if count < stop - start:
-            return [Interval(share, start + count, stop), *intervals[number + 1 :]]
-        count -= stop - start
-    return []
+class _Blocks(NamedTuple):
+    """Runs of samples: the number of the first, how many, and whether they can only be read from their start."""
+
+    firsts: Integers
+    lengths: Integers
+    are_streams: Integers
 
 
-def _cut_evenly(intervals: list[Interval], shares: int) -> list[list[Interval]]:
-    total = sum(stop - start for _, start, stop in intervals)
-    rest, result = intervals[::-1], []
-    for share in range(shares):
-        first, last = share_of(total, shares, share)
-        own, missing = [], last - first
-        while missing:
-            origin, start, stop = rest.pop()
-            end = min(stop, start + missing)
-            own.append(Interval(origin, start, end))
-            missing -= end - start
-            if end < stop:
-                rest.append(Interval(origin, end, stop))
-        result.append(own)
-    return result
+def round_length(sample_bytes: float | None, buffer_size: int | None, part: float = 1) -> int:
+    usual = _UNSIZED_ROUND if sample_bytes is None else min(ROUND_BYTES / sample_bytes, _LONGEST_ROUND)
+    return max(int((buffer_size or usual) * part), 1)
 
 
-def remaining(total: int, cuts: Sequence[Sequence[int]], share: int) -> list[Interval]:
-    """What is left for one share of the last layout, in an epoch of `total` samples.
-
-    `cuts` has a row for each layout that the epoch has run under: the samples consumed from each of its shares.
-    """
-    spans = (share_of(total, len(cuts[0]), number) for number in range(len(cuts[0])))
-    shares = [[Interval(number, 0, stop - start)] for number, (start, stop) in enumerate(spans)]
-    for layout, row in enumerate(cuts):
-        if layout:
-            shares = _cut_evenly([interval for own in shares for interval in own], len(row))
-        for number, (consumed, own) in enumerate(zip(row, shares, strict=True)):
-            if not 0 <= consumed <= (size := sum(stop - start for _, start, stop in own)):
-                raise ValueError(
-                    f"TarSamples cannot resume after {consumed} samples of share {number}, which has {size}. "
-                    "The position was saved for other shards or another `epoch_size`."
-                )
-            shares[number] = _without_first(consumed, own)
-    return shares[share]
+def choose_stretch(table: _ShardTable, subset: _Subset, stretch: Stretch, part: float = 1) -> Stretch:
+    """`stretch` with all its other settings chosen to suit `round`. A small `part` opens fewer blocks at once."""
+    share, sample_bytes = max(-(-stretch.length // stretch.workers), 1), table.sample_bytes or 1
+    # Equal tiles, and blocks that are smaller where a worker would otherwise have too few.
+    tile = -(-share // -(-share // stretch.round))
+    block = max(min(tile // max(int(_BLOCKS_IN_TILE * part), 4), int(BLOCK_BYTES / sample_bytes)), 1)
+    indexed = min(_MOST_SAMPLES_IN_GROUP, share * sample_bytes / _SHARE_BYTES_PER_SAMPLE)
+    in_shard = max(table.total / len(table.counts), 1)
+    group = min(max(indexed / in_shard, _FEWEST_IN_GROUP), _MOST_IN_GROUP, _MOST_BLOCKS_IN_GROUP * block / in_shard)
+    starts = np.flatnonzero(np.diff(table.units, prepend=-1))
+    units = np.stack([table.units[starts], np.diff(starts, append=len(table.units))], 1).ravel().tolist()
+    return with_tiles(table, subset, stretch._replace(block=block, group=max(int(group), 1), units=units), part)
 
 
-class Place(NamedTuple):
-    """A shard on the line."""
+def with_tiles(table: _ShardTable, subset: _Subset, stretch: Stretch, part: float = 1) -> Stretch:
+    """`stretch` with tiles that are long enough for several dozen of its blocks."""
+    streams = min(max(int(_STREAMS_IN_TILE * part), 2), stretch.round)
+    return stretch._replace(tile=max(stretch.round, int(streams * Line(table, subset, stretch).mean_block)))
 
-    shard: int
-    start: int
-    stop: int
+
+def shuffled_shards(count: int, seed: int | None, number: int) -> Integers:
+    """The order of the shards in the pass with this number."""
+    shards = np.arange(count, dtype=np.int64)
+    return shards if seed is None else np.argsort(hashes(derived_seed(seed, 0, number), shards))
+
+
+def _numbered(counts: Integers) -> tuple[Integers, Integers]:
+    """For runs of these lengths in a row: the run of each element, and its number in that run."""
+    runs = np.repeat(np.arange(len(counts)), counts)
+    return runs, np.arange(len(runs)) - (np.cumsum(counts) - counts)[runs]
 
 
 class Line:
-    """The samples of all shards, pass after pass. With a seed, each pass has the shards in another order."""
+    """The order of a subset of a table's samples, which it numbers from 0."""
 
-    def __init__(self, counts: Integers, seed: int | None) -> None:
-        self.counts = counts
-        self.seed = seed
-        self.total = int(counts.sum())
-        self._pass = lru_cache(_MOST_LANES + 1)(lambda number: _shard_order(counts, seed, number))
+    def __init__(self, table: _ShardTable, subset: _Subset, stretch: Stretch) -> None:
+        self._table, self._subset, self._stretch = table, subset, stretch
+        self._starts = subset.count_before(table.starts)
+        self._counts = np.diff(self._starts)
+        self.total = int(self._starts[-1])
+        units = np.repeat(stretch.units[::2], stretch.units[1::2]) if stretch.units else np.zeros_like(self._counts)
+        self._units, unit = units, np.maximum(units, 1)
+        # For each shard, the length that is cut into blocks, and the length of a block. Where reading can begin only
+        # at a row group, they count stored samples, and not the subset's.
+        self._lengths = np.where(units > 1, table.counts, self._counts)
+        self._steps = np.maximum(np.where(units, unit * np.maximum(stretch.block // unit, 1), self._lengths), 1)
+        self.mean_block = self.total / max(int((-(-self._lengths // self._steps)).sum()), 1)
+        self._shards, self._blocks = lru_cache(2)(self._find_shards), lru_cache(2)(self._find_blocks)
 
-    def place_of(self, sample: int) -> Place:
-        """The shard that holds the sample with this number on the line."""
-        number, within = divmod(sample, self.total)
-        shards, ends = self._pass(number)
-        rank = int(np.searchsorted(ends, within, side="right"))
-        shard, stop = int(shards[rank]), sample - within + int(ends[rank])
-        return Place(shard, stop - int(self.counts[shard]), stop)
+    def _find_shards(self, number: int) -> tuple[Integers, Integers]:
+        shards = shuffled_shards(len(self._counts), self._stretch.seed, number)
+        return shards, np.concatenate([[0], np.cumsum(self._counts[shards])])
+
+    def _find_blocks(self, number: int, group: range) -> tuple[_Blocks, Integers]:
+        """The blocks of a group of shards in their order, and the position at which each ends in the group."""
+        shards, seed = self._shards(number)[0][group.start : group.stop], self._stretch.seed or 0
+        counts, steps, units = self._lengths[shards], self._steps[shards], self._units[shards]
+        phases = below(steps, derived_seed(seed, 1, number), shards) * (counts > steps)
+        phases -= phases % np.maximum(units, 1)
+        owner, index = _numbered(-(-(counts + phases) // steps))
+        borders = []
+        for border in index, index + 1:
+            offsets = np.clip(border * steps[owner] - phases[owner], 0, counts[owner])
+            stored = self._subset.count_before(self._table.starts[shards][owner] + offsets)
+            borders.append(np.where(units[owner] > 1, stored, self._starts[shards][owner] + offsets))
+        order = np.arange(len(owner))
+        order = np.argsort(hashes(derived_seed(seed, 2, number, group.start), order)) if self._stretch.block else order
+        blocks = _Blocks(borders[0][order], (borders[1] - borders[0])[order], (units[owner] != 1)[order])
+        return blocks, np.cumsum(blocks.lengths)
+
+    def _tile(self, start: int, stop: int) -> _Blocks:
+        """The blocks, and parts of blocks, from `start` to `stop`, which lie in one pass."""
+        number, low = divmod(start, self.total)
+        high, before, parts = low + stop - start, self._shards(number)[1], []
+        shards = len(self._counts)
+        groups = max(round(shards / self._stretch.group), 1)
+        while low < high:
+            group = share_with(int(np.searchsorted(before, low, "right")) - 1, shards, groups)
+            blocks, ends = self._blocks(number, group)
+            first, last = low - before[group.start], min(high, before[group.stop]) - before[group.start]
+            taken = slice(np.searchsorted(ends, first, "right"), np.searchsorted(ends, last) + 1)
+            starts = ends[taken] - blocks.lengths[taken]
+            skipped = np.maximum(first - starts, 0)
+            lengths = np.minimum(ends[taken], last) - starts - skipped
+            parts.append((blocks.firsts[taken] + skipped, lengths, blocks.are_streams[taken]))
+            low += int(last - first)
+        return _Blocks(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def rounds(self, start: int, stop: int) -> Iterator[Integers]:
+        """The samples at the positions from `start` to `stop`, a round at a time. No round has a sample twice."""
+        stretch = self._stretch
+        while start < stop:
+            base = start - (start - stretch.start) % stretch.length
+            share = share_with(start - base, stretch.length, stretch.workers)
+            this_pass = start - start % self.total
+            low, high = max(base + share.start, this_pass), min(base + share.stop, this_pass + self.total)
+            tile = share_with(start - low, high - low, -(-(high - low) // stretch.tile))
+            end = min(low + tile.stop, stop)
+            if stretch.seed is None:
+                for first in range(start, end, stretch.round):
+                    yield np.arange(first, min(first + stretch.round, end)) - this_pass
+            else:
+                first = low + tile.start
+                blocks = self._tile(first, low + tile.stop)
+                seed, count = derived_seed(stretch.seed, 3, first), -(-len(tile) // stretch.round)
+                yield from _side_by_side(blocks, seed, count, start - first, end - first)
+            start = end
 
 
-def _shard_order(counts: Integers, seed: int | None, number: int) -> tuple[Integers, Integers]:
-    shards = np.arange(len(counts), dtype=np.int64)
-    if seed is not None:
-        # The hash is a bijection, so there are no ties for sorting methods to differ on.
-        shards = np.argsort(_hashes(derived_seed(seed, 0, number), shards))
-    return shards, np.cumsum(counts[shards])
+def share_with(position: int, total: int, shares: int) -> range:
+    """That one of the equal shares of `range(total)` which holds `position`."""
+    return share_of(total, shares, ((position + 1) * shares - 1) // total)
 
 
-class _Buffer(NamedTuple):
-    """The state of a share at one position."""
+def _side_by_side(blocks: _Blocks, seed: int, rounds: int, start: int, stop: int) -> Iterator[Integers]:
+    """The samples from `start` to `stop` of a tile that is read in so many rounds."""
+    numbers = np.arange(len(blocks.lengths))
+    rounding, turns = below(rounds, seed + 1, numbers), below(1 << 20, seed + 2, numbers) / (1 << 20)
+    directions = 1 - 2 * below(2, seed + 3, numbers)
 
-    # For each lane, the first sample that has not been read.
-    read: list[int]
-    # The samples that have been read and have not come out.
-    waiting: Integers
+    def read_before(round: int) -> Integers:
+        return (round * blocks.lengths + rounding) // rounds
 
-
-class Share:
-    """The order of the samples from `start` to `stop` on the line. Its methods number them from 0 at `start`."""
-
-    def __init__(self, line: Line, start: int, stop: int, buffer_size: int) -> None:
-        self.line = line
-        self.start = start
-        self.size = stop - start
-        self._buffer_size = 0 if line.seed is None or buffer_size == 1 else min(buffer_size, self.size)
-        # With waits cut off after five half-lives, this keeps about `buffer_size` samples in the buffer.
-        self._half_life = max(1, self._buffer_size * 4 // 5)
-        self._step = min(max(self._buffer_size, 1024), 1 << 18)
-        self._seed = derived_seed(line.seed or 0, 1, start)
-        self.lanes = self._cut_lanes() if self._buffer_size else [(0, self.size)]
-
-    def _cut_lanes(self) -> list[Span]:
-        # Never inside a shard: without offsets, a lane that began there would read the part before it in vain.
-        line = self.line
-        # Small shards pass through the buffer whole, unless there are more lanes than it holds shards.
-        wanted = -(-2 * self._buffer_size * int(np.count_nonzero(line.counts)) // line.total)
-        count = min(max(wanted, _FEWEST_LANES), _MOST_LANES)
-        bounds = {0, self.size}
-        for lane in range(1, count):
-            ideal = self.start + lane * self.size // count
-            _, start, stop = line.place_of(ideal)
-            inside = [end for end in (start, stop) if self.start < end < self.start + self.size]
-            if inside:
-                bounds.add(min(inside, key=lambda end: abs(end - ideal)) - self.start)
-        return list(pairwise(sorted(bounds)))
-
-    def _read_by(self, time: int) -> list[int]:
-        """For each lane, the first sample that is read at `time` or later."""
-        return [min(start - (-time * (stop - start) // self.size), stop) for start, stop in self.lanes]
-
-    def _arrivals(self, time: int) -> tuple[Integers, Integers]:
-        """The samples that are read in the step that begins at `time`, and the times at which they come out."""
-        numbers, times = [], []
-        for (start, stop), first, last in zip(
-            self.lanes, self._read_by(time), self._read_by(time + self._step), strict=True
-        ):
-            # Split so that no product leaves 64 bits.
-            whole, rest = divmod((first - start) * self.size, stop - start)
-            steps = np.arange(last - first, dtype=np.int64)
-            numbers.append(first + steps)
-            times.append(whole + (rest + steps * self.size) // (stop - start))
-        samples = np.concatenate(numbers)
-        hashes = _hashes(self._seed, samples)
-        # 0 for 16 in 31, 1 for 8 in 31, and so on.
-        draws = (hashes >> np.uint64(48)) % np.uint64((1 << _HALF_LIVES) - 1) + np.uint64(1)
-        half_lives = np.sum([draws < np.uint64(1 << bit) for bit in range(1, _HALF_LIVES)], axis=0, dtype=np.int64)
-        fraction = ((hashes & np.uint64((1 << 48) - 1)) % np.uint64(self._half_life << 8)).astype(np.int64)
-        # Nothing comes out until the buffer is full. Eight more bits keep ties rare in a small buffer.
-        due = np.maximum(np.concatenate(times), self._buffer_size) + half_lives * self._half_life
-        return samples, (due << 8) + fraction
-
-    def _steps(self, position: int) -> Iterator[tuple[int, Integers, _Buffer]]:
-        """From a step at or before `position` on: its first position, its output, and the state after it."""
-        # No more samples than this can have come out by `begin`, and all read before `time` are out by then.
-        begin = max(position - len(self.lanes), 0)
-        time = begin - _HALF_LIVES * self._half_life
-        time = 0 if time <= self._buffer_size else time
-        done = sum(first - start for first, (start, _) in zip(self._read_by(time), self.lanes, strict=True))
-        waiting = due = np.zeros(0, np.int64)
-        while done < self.size:
-            new, new_due = self._arrivals(time)
-            waiting, due = np.concatenate([waiting, new]), np.concatenate([due, new_due])
-            time += self._step
-            out = due < time << 8
-            output = waiting[out][np.lexsort((waiting[out], due[out]))]
-            waiting, due = waiting[~out], due[~out]
-            if done + len(output) > position:
-                yield done, output, _Buffer(self._read_by(time), waiting)
-            done += len(output)
-
-    def samples(self, start: int, stop: int) -> Iterator[int]:
-        """The samples at the positions from `start` to `stop`."""
-        if not self._buffer_size:
-            yield from range(start, stop)
+    for round in range(bisect_right(range(rounds), start, key=lambda round: read_before(round).sum()) - 1, rounds):
+        done = read_before(round)
+        if (position := int(done.sum())) >= stop:
             return
-        for first, output, _ in self._steps(start):
-            if first >= stop:
-                return
-            yield from output[max(start - first, 0) : stop - first].tolist()
-
-    def _buffer_at(self, position: int) -> _Buffer:
-        if position in (0, self.size):
-            return _Buffer([lane[bool(position)] for lane in self.lanes], np.zeros(0, np.int64))
-        first, output, after = next(self._steps(position))
-        return _Buffer(after.read, np.concatenate([after.waiting, output[position - first :]]))
-
-    def needs(self, start: int, stop: int) -> list[list[Span]]:
-        """The same samples as `samples` gives, for each lane, as rising spans."""
-        if not self._buffer_size:
-            return [[(start, stop)]]
-        before, after = self._buffer_at(start), self._buffer_at(stop)
-        result = []
-        for (low, high), first, last in zip(self.lanes, before.read, after.read, strict=True):
-            # What has come out is all that was read but for what is waiting, and it only grows. So the samples that
-            # are needed are those in an odd number of these spans.
-            singles = np.concatenate([w[(w >= low) & (w < high)] for w in (before.waiting, after.waiting)])
-            ends, repeats = np.unique(np.concatenate([singles, singles + 1, [first, last]]), return_counts=True)
-            edges = ends[repeats % 2 == 1].tolist()
-            result.append(list(zip(edges[::2], edges[1::2], strict=True)))
-        return result
+        counts = read_before(round + 1) - done
+        block, index = _numbered(counts)
+        samples = (blocks.firsts + done)[block] + index
+        # A slice that can be read by range goes forwards or backwards, so that what is left of it at a checkpoint is
+        # still one range. A stream is read from its start in any case, so its slice is shuffled in full.
+        within = np.where(blocks.are_streams[block], below(1 << 62, seed, samples), index * directions[block])
+        samples = samples[np.lexsort((within, block))]
+        order = np.argsort((index + turns[block]) / counts[block], kind="stable")
+        if len(wanted := samples[order][max(start - position, 0) : stop - position]):
+            yield wanted

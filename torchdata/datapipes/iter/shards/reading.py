@@ -1,154 +1,178 @@
-"""Reads the samples of a share in its order, and checks the shards against their counts."""
+"""Reads rounds of samples from their shards: many blocks at once, and the next round while this one is used."""
 
-import tarfile
-import warnings
-from bisect import bisect_right
-from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing
-from functools import partial
-from itertools import chain, islice
-from typing import Any, NamedTuple
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
 
-from torchdata.datapipes._io.redaction import public_name
+import numpy as np
+
+from torchdata.datapipes._hashing import Integers
 from torchdata.datapipes._io.sources import read_ahead_bytes
-from torchdata.datapipes.iter.shards.fetching import Opener, Opening, OpenShard, Stretch
-from torchdata.datapipes.iter.shards.indexing import index_command, wrong_count
+from torchdata.datapipes.iter.shards.format import Sample, ShardReader, ShardStore
 from torchdata.datapipes.iter.shards.locations import allows_threads, is_local
-from torchdata.datapipes.iter.shards.order import Share, Span
+from torchdata.datapipes.iter.shards.order import BLOCK_BYTES
+from torchdata.datapipes.iter.shards.subsets import _Subset
 from torchdata.datapipes.iter.shards.table import _ShardTable
-from torchdata.datapipes.iter.shards.tar_format import TarFormat
-from torchdata.datapipes.iter.tar.shard import ReadHistory, shard_samples
 
-# None stands for a sample that damage has taken.
-Sample = dict[str, Any] | None
+Samples = Sequence[Sample | None]
 
-_LEAST_WINDOW_BYTES = 3 << 20
-
-
-class _Part(NamedTuple):
-    """What a lane needs of one shard."""
-
-    location: str
-    samples: int
-    # The number in the share of the shard's sample 0, and which of the shard's samples are needed.
-    base: int
-    spans: list[Span]
-    opening: Opening
+# A distant store needs many requests in flight. For a disk or a mount, more threads would only contend for the GIL.
+_REMOTE_THREADS, _LOCAL_THREADS = 48, 8
+# Samples that lie further apart than this are read by different threads.
+_GAP_BYTES = 1 << 18
+# Each pass over a tiny source is a round of its own. So many are fetched ahead.
+_MOST_ROUNDS = 8
+# A stream that so many rounds have not needed is closed.
+_IDLE_ROUNDS = 3
 
 
-def _by_shard(share: Share, spans: list[Span]) -> Iterator[tuple[int, int, list[Span]]]:
-    """For each shard that `spans` touch: which it is, the number in the share of its sample 0, and its own spans."""
-    shard, base, end = -1, 0, 0
-    own: list[Span] = []
-    for start, stop in spans:
-        while start < stop:
-            if not own or start >= end:
-                if own:
-                    yield shard, base, own
-                place = share.line.place_of(share.start + start)
-                shard, base, end, own = place.shard, place.start - share.start, place.stop - share.start, []
-            own.append((start - base, min(stop, end) - base))
-            start = min(stop, end)
-    if own:
-        yield shard, base, own
+@dataclass(eq=False)
+class _Stream:
+    """A reader that can go on where it stopped, more cheaply than a new one could start there."""
+
+    reader: ShardReader
+    # The first sample that it has not been asked for, the last round that used it, and its last request.
+    position: int = 0
+    round: int = 0
+    busy: "Future[Samples] | None" = None
+
+    def close(self) -> None:
+        if self.busy is None:
+            self.reader.close()
+        else:
+            self.busy.add_done_callback(lambda _: self.reader.close())
 
 
-class Reader:
-    """Reads for one pass."""
+class _Request(NamedTuple):
+    shard: int
+    numbers: list[int]
+    stream: _Stream | None
+    # None where threads cannot be used.
+    future: "Future[Samples] | None"
 
-    def __init__(self, table: _ShardTable, opener: Opener, history: ReadHistory) -> None:
-        self._table, self._opener, self._history = table, opener, history
 
-    def samples(self, share: Share, start: int, stop: int, spare: float) -> Generator[Sample, None, None]:
-        """The samples at these positions of `share`. Up to `spare` others may be fetched, to save requests."""
-        ends, needs = [end for _, end in share.lanes], share.needs(start, stop)
-        window = max(read_ahead_bytes() // len(needs), _LEAST_WINDOW_BYTES)
-        waiting: dict[int, Sample] = {}
-        with ExitStack() as stack:
-            lanes = []
-            for spans in needs:
-                parts = self._parts(share, spans, window, spare / sum(map(len, needs)))
-                if first := next(parts, None):
-                    stack.callback(first.opening.close)
-                    first.opening.start()
-                lanes.append(stack.enter_context(closing(self._lane(first, parts))))
-            for number in share.samples(start, stop):
-                if number not in waiting:
-                    for read, waiting[read] in lanes[bisect_right(ends, number)]:
-                        if read == number:
-                            break
-                yield waiting.pop(number)
+class _Round(NamedTuple):
+    requests: list[_Request]
+    # For each sample in the order of output: which request has it, and at what index.
+    owners: list[int]
+    indexes: list[int]
 
-    def _parts(self, share: Share, spans: list[Span], window: int, spare_per_span: float) -> Iterator[_Part]:
-        for shard, base, own in _by_shard(share, spans):
-            location, count = self._table.location(shard), self._table.count(shard)
-            open_shard = partial(self._opener.open, location, count, own, window, spare_per_span * len(own))
-            in_background = not is_local(location) and allows_threads(location) and read_ahead_bytes() > 0
-            yield _Part(location, count.samples, base, own, Opening(open_shard, in_background))
 
-    def _lane(self, part: _Part | None, later: Iterator[_Part]) -> Generator[tuple[int, Sample], None, None]:
-        """The needed samples of one lane, with their numbers in the share."""
-        while part is not None:
-            following = next(later, None)
-            try:
-                with closing(part.opening.result()) as shard:
-                    if following is not None and shard.source is not None:
-                        shard.source.on_announced = following.opening.start
-                    yield from self._needed(part, shard)
-            except BaseException:
-                if following is not None:
-                    following.opening.close()
-                raise
-            part = following
+class RoundReader:
+    """Reads for one pass. It holds at most two rounds of `round_length` samples."""
 
-    def _needed(self, part: _Part, shard: OpenShard) -> Generator[tuple[int, Sample], None, None]:
-        numbers = chain.from_iterable(range(*span) for span in part.spans)
-        number: int | None = next(numbers)
-        for stretch in shard.stretches:
-            with closing(self._checked(part, shard, stretch)) as samples:
-                for read, sample in enumerate(samples, stretch.first):
-                    if read == number:
-                        number = next(numbers, None)
-                        if number is None:
-                            # The lane may not be resumed for long, and its neighbours can use the buffers.
-                            samples.close()
-                            shard.close()
-                        yield part.base + read, sample
-            if number is not None and number < stretch.last:
-                # Damage has ended the shard.
-                yield from ((part.base + lost, None) for lost in chain([number], numbers))
-                return
+    def __init__(self, table: _ShardTable, subset: _Subset, store: ShardStore, round_length: int) -> None:
+        self._subset = subset
+        self._table, self._store, self._round_length = table, store, round_length
+        self._sample_bytes = table.sample_bytes or 1
+        first = table.location(0)
+        threads = _LOCAL_THREADS if is_local(first) else _REMOTE_THREADS
+        has_threads = allows_threads(first) and read_ahead_bytes() > 0
+        self._threads = ThreadPoolExecutor(threads, "torchdata-read") if has_threads else None
+        # By shard and row group.
+        self._streams: dict[tuple[int, int], list[_Stream]] = {}
+        self._rounds = 0
 
-    def _checked(self, part: _Part, shard: OpenShard, stretch: Stretch) -> Generator[dict[str, Any], None, None]:
-        """The samples of `stretch`, or with tolerance those before damage. Any other number is an error."""
-        damage: list[bool] = []
-        on_skip = (lambda: damage.append(True)) if self._opener.tolerant else None
-        samples = shard_samples(
-            part.location, shard.source, start=stretch.start, end=stretch.end, on_skip=on_skip, history=self._history
-        )
-        found = stretch.first
+    def samples(self, rounds: Iterator[Integers]) -> Generator[Sample | None, None, None]:
+        """The samples that have these numbers in the subset. None stands for one that damage has taken."""
+        started: deque[_Round] = deque()
+        most_rounds = 1 if self._threads is None else _MOST_ROUNDS
         try:
-            with closing(samples):
-                for found, sample in enumerate(islice(samples, stretch.last - stretch.first), stretch.first + 1):
-                    # Before the last sample is given out, since nobody need ask for another.
-                    if found == stretch.last and (shard.has_offsets or found == part.samples) and next(samples, None):
-                        fault = "the shard does not fit its index" if shard.has_offsets else "the shard has more"
-                        raise wrong_count(part.location, f"it is {part.samples}, but {fault}")
-                    yield sample
-        except tarfile.ReadError as error:
-            if not shard.has_offsets:
-                raise
-            command = index_command([part.location], "--force")
-            raise tarfile.ReadError(f"{error} If only its index is stale, run: {command}") from error
-        if found == stretch.last or damage:
-            return
-        if not (
-            self._opener.tolerant and not TarFormat().scan(part.location, self._opener.options, tolerant=True).is_sound
-        ):
-            fault = "the shard does not fit its index" if shard.has_offsets else f"the shard has {found}"
-            raise wrong_count(part.location, f"it is {part.samples}, but {fault}")
-        warnings.warn(
-            f"The tar archive {public_name(part.location)} is cut short after {found} of its {part.samples} samples. "
-            "The others are skipped.",
-            stacklevel=1,
-        )
+            for numbers in rounds:
+                while len(started) >= most_rounds or (
+                    len(started) > 1
+                    and len(numbers) + sum(len(each.owners) for each in started) > 2 * self._round_length
+                ):
+                    yield from self._deliver(started.popleft())
+                started.append(self._start(numbers))
+            while started:
+                yield from self._deliver(started.popleft())
+        finally:
+            if self._threads is not None:
+                self._threads.shutdown(wait=False, cancel_futures=True)
+            self._close_streams(self._rounds + 1)
+
+    def _start(self, numbers: Integers) -> _Round:
+        self._rounds += 1
+        self._close_streams(self._rounds - _IDLE_ROUNDS)
+        table, order = self._table, np.argsort(numbers)
+        stored = self._subset.members(numbers[order])
+        shards = np.searchsorted(table.starts, stored, "right") - 1
+        within, units = stored - table.starts[shards], table.units[shards]
+        are_streams = (units == 0) | ((units > 1) & (units * self._sample_bytes >= BLOCK_BYTES))
+        parts = np.where(are_streams & (units > 0), within // np.maximum(units, 1), 0)
+        # A request may span samples that the subset leaves out, but none that another request will fetch.
+        is_far = (np.diff(numbers[order]) > 1) | ((np.diff(within) - 1) * self._sample_bytes > _GAP_BYTES)
+        is_far &= ~are_streams[1:]
+        borders = np.flatnonzero((np.diff(shards) != 0) | (np.diff(parts) != 0) | is_far) + 1
+        requests, longest = [], max(int(2 * BLOCK_BYTES / self._sample_bytes), 1)
+        for start, stop in pairwise([0, *borders.tolist(), len(numbers)]):
+            shard, step = int(shards[start]), stop - start if are_streams[start] else longest
+            for first in range(start, stop, step):
+                own = within[first : min(first + step, stop)].tolist()
+                stream = self._stream(shard, int(parts[start]), own) if are_streams[start] else None
+                requests.append(self._request(shard, own, stream))
+        sizes = np.array([len(request.numbers) for request in requests])
+        places = np.empty_like(order)
+        places[order] = np.arange(len(order))
+        owners = np.repeat(np.arange(len(sizes)), sizes)[places]
+        return _Round(requests, owners.tolist(), (places - (np.cumsum(sizes) - sizes)[owners]).tolist())
+
+    def _reader(self, shard: int) -> ShardReader:
+        return self._store.reader(self._table.location(shard), self._table.count(shard))
+
+    def _stream(self, shard: int, part: int, numbers: list[int]) -> _Stream:
+        streams = self._streams.setdefault((shard, part), [])
+        stream = max((each for each in streams if each.position <= numbers[0]), key=lambda s: s.position, default=None)
+        if stream is None:
+            streams.append(stream := _Stream(self._reader(shard)))
+        stream.position, stream.round = numbers[-1] + 1, self._rounds
+        return stream
+
+    def _request(self, shard: int, numbers: list[int], stream: _Stream | None) -> _Request:
+        future = None
+        if self._threads is not None:
+            future = self._threads.submit(self._read, shard, numbers, stream, stream and stream.busy)
+            if stream is not None:
+                stream.busy = future
+        return _Request(shard, numbers, stream, future)
+
+    def _read(
+        self, shard: int, numbers: list[int], stream: _Stream | None, before: "Future[Samples] | None"
+    ) -> Samples:
+        # The pool starts requests in order, so the one before this is running or done.
+        if stream is None or (before is not None and wait([before]).done and before.exception() is not None):
+            with closing(self._reader(shard)) as reader:
+                return reader.read(numbers)
+        samples = stream.reader.read(numbers)
+        if numbers[-1] + 1 == self._table.counts[shard]:
+            stream.reader.close()
+        return samples
+
+    def _deliver(self, round: _Round) -> Iterator[Sample | None]:
+        results: list[Samples | None] = [None] * len(round.requests)
+        for owner, index in zip(round.owners, round.indexes, strict=True):
+            if (samples := results[owner]) is None:
+                samples = results[owner] = self._result(round.requests[owner])
+            yield samples[index]
+
+    def _result(self, request: _Request) -> Samples:
+        shard, numbers, stream, future = request
+        if future is None:
+            return self._read(shard, numbers, stream, None)
+        if future.done() and isinstance(future.exception(), OSError):
+            # It may have failed long ago, in an outage that is over.
+            return self._read(shard, numbers, None, None)
+        return future.result()
+
+    def _close_streams(self, before_round: int) -> None:
+        for key, streams in list(self._streams.items()):
+            for stream in [each for each in streams if each.round < before_round]:
+                streams.remove(stream)
+                stream.close()
+            if not streams:
+                del self._streams[key]

@@ -212,7 +212,7 @@ class ShardSaver(Stage[str]):
         self.storage_options = dict(storage_options or {})
 
     def declare_traits(self) -> Traits:
-        return Traits(numbers=True, functions=tuple(filter(None, self.handlers.values())))
+        return Traits(numbers=True, writes=True, functions=tuple(filter(None, self.handlers.values())))
 
     def _rank_and_world_size(self) -> tuple[int, int]:
         live = rank_and_world_size()

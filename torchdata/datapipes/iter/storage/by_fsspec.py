@@ -188,6 +188,9 @@ class FSSpecSaver(SameLength[str]):
         self.kwargs_for_open = kwargs_for_open or {}
         self.kwargs_for_connection = kwargs
 
+    def declare_traits(self) -> Traits:
+        return Traits(writes=True)
+
     def process_items(self, items: Iterable[Any]) -> Iterator[str]:
         for item in items:
             url, data = destination(item, self.filepath_fn, self)

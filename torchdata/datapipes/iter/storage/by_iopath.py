@@ -153,6 +153,9 @@ class IoPathSaver(_IoPathStage[str], SameLength[str]):
         self.mode = mode if mode.startswith(("a", "x")) else write_mode(mode)
         self.filepath_fn = filepath_fn
 
+    def declare_traits(self) -> Traits:
+        return Traits(writes=True)
+
     def process_items(self, items: Iterable[Any]) -> Iterator[str]:
         for item in items:
             path, data = destination(item, self.filepath_fn, self)

@@ -6,6 +6,7 @@ from typing import Any
 from torch.utils.data import IterDataPipe, functional_datapipe
 
 from torchdata.datapipes._io.writing import destination, replacing, write_data, write_mode
+from torchdata.datapipes._traits import Traits
 from torchdata.datapipes.utils.lengths import SameLength
 
 
@@ -26,6 +27,9 @@ class Saver(SameLength[str]):
         self.source_datapipe = source_datapipe
         self.mode = write_mode(mode)
         self.fn = filepath_fn
+
+    def declare_traits(self) -> Traits:
+        return Traits(writes=True)
 
     def process_items(self, items: Iterable[Any]) -> Iterator[str]:
         for item in items:

@@ -1,4 +1,4 @@
-"""Notes how many items each shard gave, so that a replay can count through finished shards without fetching them."""
+"""Notes how many items each file gave, so that a replay can count through finished files without fetching them."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,35 +15,35 @@ Splitter = Callable[[Iterator[Any]], Iterator[Iterator[Any]]]
 _END = object()
 
 
-def shorter_shard(name: Any = None) -> ValueError:
+def shorter_file(name: Any = None) -> ValueError:
     name = name[0] if isinstance(name, (tuple, list)) and name else name
     return ValueError(
-        f"The data has become shorter: {'a shard' if name is None else f'the shard {shown(str(name))}'} now ends "
+        f"The data has become shorter: {'a file' if name is None else f'the file {shown(str(name))}'} now ends "
         f"early or cannot be read, and the saved position needs its samples. Restore it. {RESTART_HINT}"
     )
 
 
-class Ledger:
-    """Runs `split(open_all(names))`. `saved` and `open_count` say what the shards gave in the run that is resumed."""
+class FileCounter:
+    """Runs `split(open_all(names))`. `saved` and `open_count` say what the files gave in the run that is resumed."""
 
     def __init__(self, open_all: Opener, split: Splitter, saved: Sequence[int], open_count: int) -> None:
         self._open_all, self._split = open_all, split
         self._saved, self._open_count = saved, open_count
-        # For each name so far, over all passes. A shard that was skipped has 0.
+        # For each name so far, over all passes. A file that was skipped has 0.
         self.counts: list[int] = []
         self.given: Callable[[], int] = int
 
     def items(self, names: Iterator[Any]) -> Iterator[Any]:
-        """The shards' items, with a `Placeholder` for each item of a shard that was finished."""
+        """The files' items, with a `Placeholder` for each item of a file that was finished."""
         counts, saved = self.counts, self._saved
         while len(counts) < len(saved):
             if (name := next(names, _END)) is _END:
                 return
-            shard, self.given = _Deferred(name, saved[len(counts)], self._read_one), (given := Counter())
+            file, self.given = _Deferred(name, saved[len(counts)], self._read_one), (given := Counter())
             try:
-                yield from given.counted(shard.placeholders())
+                yield from given.counted(file.placeholders())
             finally:
-                self._finish(shard.count)
+                self._finish(file.count)
         yield from self._live(names)
 
     def _read_one(self, name: Any) -> Iterator[Any]:
@@ -52,12 +52,12 @@ class Ledger:
 
     def _finish(self, count: int, name: Any = None) -> None:
         if len(self.counts) == len(self._saved) and count < self._open_count:
-            raise shorter_shard(name)
+            raise shorter_file(name)
         self.counts.append(count)
         self.given = int
 
     def _live(self, names: Iterator[Any]) -> Iterator[Any]:
-        # The names since the last that could be opened. Then, for each open shard, those before it and its own.
+        # The names since the last that could be opened. Then, for each open file, those before it and its own.
         tried: list[Any] = []
         waiting: deque[list[Any]] = deque()
 
@@ -79,7 +79,7 @@ class Ledger:
             try:
                 yield from given.counted(items)
             except GeneratorExit:
-                # A later pass may follow, as in `header(n).cycle()`, and must not count as the rest of this shard.
+                # A later pass may follow, as in `header(n).cycle()`, and must not count as the rest of this file.
                 self.counts.append(given())
                 self.given = int
                 raise
@@ -89,7 +89,7 @@ class Ledger:
 
 
 class _Deferred:
-    """A finished shard, which is read again only if one of its items is needed."""
+    """A finished file, which is read again only if one of its items is needed."""
 
     def __init__(self, name: Any, count: int, read: Callable[[Any], Iterator[Any]]) -> None:
         self.count = count
@@ -106,7 +106,7 @@ class _Deferred:
 
     def take(self, index: int) -> Any:
         if index >= self._next:
-            # Once all are in a buffer, read them in one go, so that few shards are open at a time.
+            # Once all are in a buffer, read them in one go, so that few files are open at a time.
             is_last_read = self._issued == self.count
             self._read_to(max(self.wanted.copy()) if is_last_read else index)
             if is_last_read:
@@ -117,7 +117,7 @@ class _Deferred:
         items = self._items = self._items or self._read(self._name)
         for index in range(self._next, last + 1):
             if (item := next(items, _END)) is _END:
-                raise shorter_shard(self._name)
+                raise shorter_file(self._name)
             if index in self.wanted:
                 self.wanted[index] = item
         self._next = last + 1
@@ -126,16 +126,16 @@ class _Deferred:
 class Placeholder:
     """Stands for an item while it passes stages that do not look at it."""
 
-    __slots__ = ("index", "shard")
+    __slots__ = ("file", "index")
 
-    def __init__(self, shard: _Deferred, index: int) -> None:
-        self.shard, self.index = shard, index
+    def __init__(self, file: _Deferred, index: int) -> None:
+        self.file, self.index = file, index
 
     def __del__(self) -> None:
-        self.shard.wanted.pop(self.index, None)
+        self.file.wanted.pop(self.index, None)
 
 
 def resolved(items: Iterable[Any]) -> Iterator[Any]:
     """`items`, with each placeholder's item in its place."""
     for item in items:
-        yield item.shard.take(item.index) if type(item) is Placeholder else item
+        yield item.file.take(item.index) if type(item) is Placeholder else item

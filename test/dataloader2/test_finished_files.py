@@ -61,14 +61,14 @@ PIPELINES = {
 
 
 def stopped(pipe, count, service, **options):
-    with DataLoader2(pipe, reading_service=service, **options) as loader:
+    with DataLoader2(pipe, reading_service=service, save_graph=True, **options) as loader:
         items = iter(loader)
         take(items, count)
         return loader.state_dict(), list(itertools.islice(items, 10))
 
 
 def resumed(state, service, count=10):
-    with DataLoader2.from_state(state, service) as loader:
+    with DataLoader2.from_state(state, service, fast_forward=True) as loader:
         return list(itertools.islice(loader, count))
 
 
@@ -83,7 +83,7 @@ def test_finished_shards_are_not_fetched_again(served, name, service):
 
 
 @pytest.mark.parametrize("service", [None, workers()])
-def test_the_ledger_survives_a_second_stop_and_profiling(served, service):
+def test_the_counts_survive_a_second_stop_and_profiling(served, service):
     state, _ = stopped(PIPELINES["buffer"][0](served[0]), 60, service, profile=True)
     with DataLoader2.from_state(state, service) as loader:
         take(items := iter(loader), 125)
@@ -143,9 +143,9 @@ def test_a_buffered_sample_whose_shard_is_lost_is_an_error(served):
         resumed(state, None, 150)
 
 
-def test_where_no_ledger_reaches_another_number_of_skips_is_a_warning(served):
+def test_where_no_file_is_counted_another_number_of_skips_is_refused(served):
     urls, paths, _ = served
     state, _ = stopped(names(urls).read_from_http(skip_on_error=True).map(path_of).shuffle(buffer_size=2), 9, None)
     paths[2].unlink()
-    with pytest.warns(UserWarning, match="0 items were skipped by HttpReader.*1 now"):
+    with pytest.raises(ValueError, match=r"0 items were skipped by HttpReader.*1 now"):
         resumed(state, None)

@@ -1,0 +1,1 @@
+"""Pipes that can start anywhere in an epoch, under any number of ranks and workers."""
