@@ -44,7 +44,7 @@ class _Deflate:
         return chunk
 
 
-def _library(compression: str, needed_by: str) -> Any:
+def library_for(compression: str, needed_by: str) -> Any:
     """The module for a compression. Python can be built without bz2 and lzma, so they are loaded on use."""
     if compression == "zstd" and sys.version_info < (3, 14):
         return require("backports.zstd", extra="zstd", needed_by=needed_by)
@@ -55,7 +55,7 @@ def _decompressor(compression: str, path: object) -> Any:
     """A decompressor for one stream. "lzma" stands for xz and for the format before it."""
     if compression in ("gzip", "zlib"):
         return _Deflate(is_gzip=compression == "gzip")
-    library = _library(compression, f"Reading {shown(path)}")
+    library = library_for(compression, f"Reading {shown(path)}")
     if compression == "zstd":
         return library.ZstdDecompressor(options={library.DecompressionParameter.window_log_max: _ZSTD_WINDOW_LOG})
     if compression == "bz2":
@@ -108,7 +108,7 @@ def compressor(compression: str) -> Any:
     """An object with `compress(data)` and `flush()`. The same data always gives the same bytes."""
     if compression == "gzip":
         return zlib.compressobj(wbits=zlib.MAX_WBITS + 16)
-    library = _library(compression, f"Writing {compression} data")
+    library = library_for(compression, f"Writing {compression} data")
     if compression == "zstd":
         return library.ZstdCompressor(options={library.CompressionParameter.checksum_flag: 1})
     return library.BZ2Compressor() if compression == "bz2" else library.LZMACompressor()

@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from torchdata.datapipes._optional import require
+from torchdata.datapipes._io.compression import library_for
 
 # Other values of the header, such as "utf-8" or "aws-chunked", are labels that do not change the bytes.
 ENCODINGS = frozenset({"gzip", "x-gzip", "deflate", "zstd", "br", "compress", "x-compress"})
@@ -15,17 +15,17 @@ def decoded(chunks: Iterator[bytes], encodings: tuple[str, ...], name: str) -> I
 
 
 def _undone(chunks: Iterator[bytes], encoding: str, name: str) -> Iterator[bytes]:
-    zstandard = require("zstandard", extra="zstd", needed_by=name) if encoding == "zstd" else None
+    zstd = library_for("zstd", name) if encoding == "zstd" else None
     # Few enough compressed bytes that one step gives at most about 32 MB.
-    step = 1 << 10 if zstandard else 1 << 15
-    damage = zstandard.ZstdError if zstandard else zlib.error
+    step = 1 << 10 if zstd else 1 << 15
+    damage = zstd.ZstdError if zstd else zlib.error
     decoder: Any = None
     for data in (chunk[start : start + step] for chunk in chunks for start in range(0, len(chunk), step)):
         while data:
             if decoder is None:
                 # Some servers send deflate without zlib's header, whose first byte names method 8.
                 bits = 31 if encoding != "deflate" else 15 if data[0] & 0x0F == 8 else -15
-                decoder = zstandard.ZstdDecompressor().decompressobj() if zstandard else zlib.decompressobj(bits)
+                decoder = zstd.ZstdDecompressor() if zstd else zlib.decompressobj(bits)
             try:
                 yield decoder.decompress(data)
             except damage:

@@ -14,10 +14,6 @@ class Format(NamedTuple):
     what: str
     remedy: str
 
-    @property
-    def is_text(self) -> bool:
-        return self.name in ("empty", "git-lfs", "html", "xml-error")
-
 
 _DECOMPRESS = "Put `.decompress()` before this stage."
 _DOWNLOAD = "A server sent it in place of the file: check the URL and your access, and download it again."

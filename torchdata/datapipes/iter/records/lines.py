@@ -29,7 +29,7 @@ class LineReader(LineStage):
 
     # A stray CR must not split a line, or the lines of parallel files would no longer match.
     _newline = "\n"
-    _formats = ("empty", "html", "svg")
+    _formats = ("empty", "html")
 
     def __init__(
         self,
