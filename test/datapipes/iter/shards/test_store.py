@@ -206,7 +206,7 @@ def test_a_wrong_count_is_an_error_that_names_the_shard(count, fault, source, co
         json.dumps({"format": 1, "shards": [{"name": "0.tar", "samples": count, "size": size}]})
     )
     with pytest.raises(ValueError, match=rf"count of 0\.tar is wrong.*{fault}.*--force 0\.tar"):
-        Opened("0.tar", {"0.tar": count} if source == "mapping" else "old.json", tolerant).read([count - 1])
+        Opened("0.tar", {"0.tar": count} if source == "mapping" else "old.json", tolerant).read(range(count)[-1:])
 
 
 NAMES = [f"{number:02}.bin" for number in range(12)]

@@ -14,7 +14,7 @@ from torchdata.datapipes.iter.shards.format import Count
 from torchdata.datapipes.iter.shards.index import (
     MAX_SAMPLES,
     MAX_SHARD_BYTES,
-    checked_count,
+    checked_counts,
     is_whole_number,
     split_location,
 )
@@ -52,10 +52,12 @@ def _count(name: Any, samples: Any, size: Any = None) -> tuple[str, Count]:
     return name, _shared_count(samples, size, 0 if _COMPRESSED_NAME.search(name) else 1)
 
 
-def _summary_entry(entry: Any) -> tuple[str, Count]:
-    if not (isinstance(entry, list) and len(entry) == 1 + len(Count._fields) and isinstance(entry[0], str)):
-        raise ValueError(f'each of its "shards" must be a name and {len(Count._fields)} numbers')
-    return entry[0], checked_count(*entry[1:])
+def _summary_entries(shards: list[Any]) -> Iterator[tuple[str, Count]]:
+    width = 1 + len(Count._fields)
+    if not all(type(shard) is list and len(shard) == width and type(shard[0]) is str for shard in shards):
+        raise ValueError(f'each of its "shards" must be a name and {width - 1} numbers')
+    names, *columns = ([shard[at] for shard in shards] for at in range(width))
+    return zip(names, checked_counts(columns), strict=True)
 
 
 def _objects(value: Any, name: str) -> Iterable[dict[str, Any]]:
@@ -68,7 +70,7 @@ def _objects(value: Any, name: str) -> Iterable[dict[str, Any]]:
 def _entries(document: dict[str, Any]) -> Iterator[tuple[str, Count]]:
     if "format" in document and isinstance(document.get("shards"), list):
         if document["format"] == SUMMARY_VERSION:
-            yield from map(_summary_entry, document["shards"])
+            yield from _summary_entries(document["shards"])
         elif document["format"] == 1:
             for shard in _objects(document["shards"], "shards"):
                 yield _count(shard.get("name"), shard.get("samples"), shard.get("size"))

@@ -24,7 +24,7 @@ import json
 import os
 import re
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from tarfile import BLOCKSIZE
 from typing import Any
@@ -77,14 +77,19 @@ def is_whole_number(value: Any, limit: int) -> bool:
     return type(value) is int and 0 <= value <= limit
 
 
-def checked_count(samples: Any, *others: Any) -> Count:
-    """The `Count` with these stored fields."""
-    if not is_whole_number(samples, MAX_SAMPLES):
-        raise ValueError("its number of samples is not a whole number")
-    for name, value in zip(Count._fields[1:], others, strict=True):
-        if not (is_whole_number(value, MAX_SHARD_BYTES) or (value is None and name != "unit")):
-            raise ValueError(f"its {name} is not a whole number")
-    return Count(samples, *others)
+def checked_counts(columns: Sequence[Sequence[Any]]) -> Iterator[Count]:
+    """The counts whose stored fields are in these columns. Whole columns are quick to check for a million shards."""
+    for name, column in zip(Count._fields, columns, strict=True):
+        kinds = {int} if name in ("samples", "unit") else {int, type(None)}
+        limit = MAX_SAMPLES if name == "samples" else MAX_SHARD_BYTES
+        numbers = [0, *filter(None, column)]
+        if not (set(map(type, column)) <= kinds and min(numbers) == 0 and max(numbers) <= limit):
+            raise ValueError(f"its {'number of samples' if name == 'samples' else name} is not a whole number")
+    return map(Count, *columns)
+
+
+def _count_in(fields: dict[str, Any]) -> Count:
+    return next(checked_counts([[fields.get(name)] for name in Count._fields]))
 
 
 def _sealed(fields: dict[str, Any]) -> bytes:
@@ -185,11 +190,11 @@ class ShardIndex:
         if found:
             head = start + (b"}" if rest.startswith(b"null") else b',"blocks":[]}')
         fields = _fields_in(head, is_whole=False)
-        return cls(checked_count(*map(fields.get, Count._fields)), version=fields.get("version"))
+        return cls(_count_in(fields), version=fields.get("version"))
 
     @classmethod
     def _from_fields(cls, fields: dict[str, Any]) -> "ShardIndex":
-        count, version = checked_count(*map(fields.get, Count._fields)), fields.get("version")
+        count, version = _count_in(fields), fields.get("version")
         if not (version is None or isinstance(version, str)):
             raise ValueError("its version is not a string")
         if (offsets := _sums(fields.get("blocks"), fields.get("scale"))) is None or count.size is None:
