@@ -18,6 +18,7 @@ from torchdata.dataloader2.graph.sharding import Dealt
 from torchdata.dataloader2.graph.utils import as_iterable, is_pipe
 from torchdata.datapipes._base import Pipe
 from torchdata.datapipes._chain import Chain, Step, run_stage
+from torchdata.datapipes._collation import mend_collation
 from torchdata.datapipes._torch_traits import drop_buffer, reads_by_iterating, unhooked_iter
 from torchdata.datapipes._traits import Traits, traits_of
 from torchdata.datapipes.iter.flow.shared_branches import guard_branch_points
@@ -44,6 +45,7 @@ class Pass:
         # A traceback may keep the last pass's iterators alive, and drop them in the middle of this one.
         guard_branch_points(self.pipes)
         mend_group_keys(self.pipes)
+        mend_collation(self.pipes)
         self._profile = None if profile_as is None else Profile(self.pipes or [datapipe], profile_as)
         self._is_traced = bool(torch.autograd._profiler_enabled())
         self._edges: list[tuple[Any, _Edge]] = []
