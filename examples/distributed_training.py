@@ -11,11 +11,9 @@ import argparse
 import hashlib
 import os
 import random
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy
 import torch
 import torch.distributed as dist
 from demo_shards import COLOURS, write_shards
@@ -28,19 +26,18 @@ from torchdata.dataloader2 import (
     SequentialReadingService,
 )
 from torchdata.datapipes.iter import TarSamples
-from torchdata.datapipes.utils import decode_sample
+from torchdata.datapipes.utils import decode_image, random_resized_crop
 
 
 def augment(sample: dict[str, Any]) -> tuple[torch.Tensor, int, str]:
-    pixels = torch.from_numpy(numpy.array(sample[".jpg"].resize((8, 8)))) / 255
+    pixels = decode_image(sample[".jpg"], 8, crop=random_resized_crop) / 255
     if random.random() < 0.5:
-        pixels = pixels.flip(1)
-    return (pixels + 0.1 * torch.randn_like(pixels)).flatten(), sample[".cls"], sample["__key__"]
+        pixels = pixels.flip(-1)
+    return (pixels + 0.1 * torch.randn_like(pixels)).flatten(), int(sample[".cls"].read()), sample["__key__"]
 
 
 def make_loader(shards: str) -> DataLoader2[Any]:
-    decode = partial(decode_sample, extended=True, upright_rgb=True)
-    pipe = TarSamples(shards, shuffle=True, buffer_size=100).map_or_skip(decode).map(augment).batch(8).collate()
+    pipe = TarSamples(shards, shuffle=True, buffer_size=100).map_or_skip(augment).batch(8).collate()
     service = SequentialReadingService(DistributedReadingService(), MultiProcessingReadingService(num_workers=2))
     loader: DataLoader2[Any] = DataLoader2(pipe, reading_service=service, save_graph=False)
     loader.seed(0)

@@ -1,15 +1,15 @@
-"""Opens, converts and saves images with Pillow, and says where Pillow alone would clip or drop values."""
+"""Opens and converts images with Pillow, and refuses those of which Pillow would silently clip or drop values."""
 
 import io
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy
-import torch
 
+from torchdata.datapipes._io.per_process import PerProcess
 from torchdata.datapipes._optional import require
-
-Warn = Callable[[str], None]
 
 # Scraped images often have the wrong extension. Pillow's full list has formats that it opens by running a program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
@@ -19,36 +19,24 @@ FORMAT_OF_EXTENSION = {
     **dict.fromkeys(["pbm", "pgm", "pnm", "ppm"], "PPM"),
     **{extension: extension.upper() for extension in ("png", "webp", "gif", "bmp", "avif")},
 }
-# The modes that each format holds. Given another, Pillow often converts or clips without a word.
-_MODES = {
-    "JPEG": ("L", "RGB", "CMYK"),
-    "PNG": ("1", "L", "LA", "P", "RGB", "RGBA", "I;16"),
-    "WEBP": ("RGB", "RGBA"),
-    "GIF": ("L", "P"),
-    "BMP": ("1", "L", "P", "RGB"),
-    "TIFF": ("1", "L", "LA", "P", "RGB", "RGBA", "CMYK", "I", "I;16", "I;16B", "F"),
-    "PPM": ("1", "L", "RGB", "I;16"),
-    "AVIF": ("RGB", "RGBA"),
-}
-_SAVE_OPTIONS: dict[str, dict[str, Any]] = {
-    "JPEG": {"quality": 95, "subsampling": 0},
-    "WEBP": {"lossless": True, "exact": True},
-    "GIF": {"optimize": False},
-    "AVIF": {"quality": 95, "subsampling": "4:4:4"},
-}
-_ORIENTATION_TAG, _BITS_PER_SAMPLE_TAG = 274, 258
-# The attribute of a decoded image that holds its extension and bytes. Copies and pickles do not have it.
-_SOURCE = "_torchdata_source"
+# The numbers of TIFF and EXIF tags.
+_BITS, _PHOTOMETRIC, _ORIENTATION, _BANDS, _PLANAR, _EXTRA_BANDS, _NUMBER_FORMAT = 258, 262, 274, 277, 284, 338, 339
+# For each EXIF orientation but the plain one, the member of `Image.Transpose` that undoes it.
+_TURNS = dict(enumerate(["FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE"], 2))
+_TURNS |= dict(enumerate(["ROTATE_270", "TRANSVERSE", "ROTATE_90"], 6))
+# Pillow refuses twice `MAX_IMAGE_PIXELS`. Its default stops short of a phone's 200 megapixels, and ours at 16,384².
+_PILLOWS_PIXEL_LIMIT, _OUR_PIXEL_LIMIT = 89_478_485, 1 << 27
+_OTHER_DECODER = "a handler with a decoder that keeps all values, such as `imagecodecs.imread`"
+_limits_lock = PerProcess(threading.Lock)
 
 
-def _pillow(module: str = "Image") -> Any:
+def pillow(module: str = "Image") -> Any:
     return require(f"PIL.{module}", extra="images", needed_by="Decoding or encoding an image")
 
 
-def _require_avif() -> None:
-    pillow = _pillow()
-    pillow.init()
-    if "AVIF" not in pillow.OPEN or "AVIF" not in pillow.SAVE:
+def require_avif() -> None:
+    pillow().init()
+    if "AVIF" not in pillow().OPEN or "AVIF" not in pillow().SAVE:
         raise ImportError("AVIF images need Pillow 11.3 or later: `pip install --upgrade pillow`.")
 
 
@@ -56,39 +44,118 @@ def _is_deep(image: Any) -> bool:
     return bool(image.mode.startswith(("I", "F")))
 
 
-def _stored_bits(image: Any, data: bytes) -> int:
-    """The bits in each channel of the file, of which Pillow keeps 8 in a colour image."""
+def _tag(image: Any, number: int, default: int = 1) -> int:
+    """The largest value of a TIFF's tag, which may have one for each band."""
+    return int(numpy.max(image.tag_v2.get(number) or default)) if image.format == "TIFF" else default
+
+
+def _largest_stored(image: Any, data: bytes) -> int:
+    """The largest value that a channel of the file can hold."""
     if image.format == "PNG":
-        return data[24]
-    if image.format == "TIFF":
-        return int(numpy.max(image.tag_v2.get(_BITS_PER_SAMPLE_TAG, 1)))
-    if image.format == "PPM" and image.mode != "1" and isinstance(arguments := image.tile[0][3], tuple):
-        return int(arguments[-1]).bit_length()
+        return (1 << data[24]) - 1
+    if image.format == "PPM" and image.mode != "1" and image.tile[0][0] != "raw":
+        return int(image.tile[0][3][-1])
     if image.format == "AVIF" and (at := data.find(b"av1C", 0, 4096)) > 0 and data[at + 6] & 0x40:
-        return 12 if data[at + 6] & 0x20 else 10
-    return 8
+        return 4095 if data[at + 6] & 0x20 else 1023
+    return (1 << _tag(image, _BITS)) - 1 if image.format == "TIFF" else 255
 
 
-def open_image(data: bytes, warn: Warn) -> Any:
-    """The loaded image in `data`, in the file's own mode."""
+def has_frames(image: Any) -> bool:
+    """Whether the image's file has further frames or pages. A camera's previews and gain maps do not count."""
+    if image.format == "MPO":
+        entries = getattr(image, "mpinfo", {}).get(0xB002, ())
+        return any(entry["Attribute"]["MPType"].startswith("Multi-Frame") for entry in entries)
+    # An image that has been pickled or closed has no file to look into, and holds one frame.
+    with suppress(AttributeError, ValueError):
+        return bool(image.is_animated)
+    return False
+
+
+def _loss(problem: str) -> ValueError:
+    return ValueError(
+        f"it has {problem}. For an 8-bit picture, pass `upright_rgb=True` to `decode_sample` or "
+        f"`imagehandler('torchrgb8')` to `routed_decode`. Otherwise pass {_OTHER_DECODER}."
+    )
+
+
+def check_precision(image: Any, data: bytes) -> None:
+    """Raise if loading `image` would drop bits, bands or frames."""
+    if (bands := _tag(image, _BANDS)) > len(image.getbands()):
+        raise _loss(f"{bands} bands, of which Pillow keeps {len(image.getbands())}")
+    if not _is_deep(image) and (largest := _largest_stored(image, data)) > 255:
+        raise _loss(f"{largest.bit_length()} bits in each channel, of which Pillow keeps 8")
+    if has_frames(image):
+        raise _loss("several frames or pages, of which Pillow loads the first")
+
+
+def check_values(image: Any, data: bytes) -> None:
+    """Raise if loading `image` would give other numbers than the file holds, as a mask's labels must not be."""
+    is_scaled = image.mode in ("L", "RGB") or (image.format == "PPM" and image.mode == "I")
+    largest = _largest_stored(image, data) if is_scaled else 255
+    check_precision(image, data)
+    if largest not in (255, 65535):
+        raise _loss(f"values from 0 to {largest}, which Pillow stretches to another range")
+    if image.mode == "L" and image.format == "TIFF" and _tag(image, _PHOTOMETRIC, 0) == 0:
+        raise _loss("0 for white, so that Pillow inverts its values")
+    if _tag(image, _EXTRA_BANDS, 0) == 1:
+        raise _loss("premultiplied colours, which Pillow divides by their alpha")
+
+
+def _is_misread_tiff(image: Any) -> bool:
+    """Whether this is one of the kinds of TIFF that Pillow opens, but takes for another kind."""
+    bits, is_raw, is_signed = _tag(image, _BITS), image.info["compression"] == "raw", _tag(image, _NUMBER_FORMAT) == 2
+    return (
+        (bits == 8 and is_signed)
+        or (_tag(image, _PLANAR) == 2 and (image.mode == "LA" or (bits > 8 and is_raw)))
+        or (image.mode in ("I", "F") and not is_raw and image.tag_v2.prefix == b"MM")
+    )
+
+
+@contextmanager
+def _higher_limits() -> Iterator[None]:
+    """Pillow's limits are global, so they are raised only while a file is read that has just exceeded them."""
+    image, png = pillow(), pillow("PngImagePlugin")
+    with _limits_lock():
+        pixels, chunk = image.MAX_IMAGE_PIXELS, png.MAX_TEXT_CHUNK
+        image.MAX_IMAGE_PIXELS = _OUR_PIXEL_LIMIT if pixels == _PILLOWS_PIXEL_LIMIT else pixels
+        png.MAX_TEXT_CHUNK = max(chunk, png.MAX_TEXT_MEMORY)
+        try:
+            yield
+        except image.DecompressionBombError as error:
+            raise type(error)(f"{error} If the image is sound, raise `PIL.Image.MAX_IMAGE_PIXELS`.") from None
+        finally:
+            image.MAX_IMAGE_PIXELS, png.MAX_TEXT_CHUNK = pixels, chunk
+
+
+def _open(data: bytes, check: Callable[[Any, bytes], None] | None, load: bool) -> Any:
     formats: tuple[str, ...] = _FORMATS
     if data[4:8] == b"ftyp" and (b"avif" in data[8:32] or b"avis" in data[8:32]):
-        _require_avif()
+        require_avif()
         formats = ("AVIF",)
-    with _pillow().open(io.BytesIO(data), formats=formats) as image:
-        if not _is_deep(image) and (bits := _stored_bits(image, data)) > 8:
-            warn(f"has {bits} bits in each channel, of which Pillow keeps the top 8")
-        # The further frames of a camera's JPEG are previews.
-        if image.format != "MPO" and getattr(image, "is_animated", False):
-            warn("has several frames or pages, of which only the first is decoded")
-        # Now, so that a damaged image fails here and not in some later stage.
+    try:
+        image = pillow().open(io.BytesIO(data), formats=formats)
+    except pillow().UnidentifiedImageError as error:
+        raise type(error)(f"Pillow cannot open it. If it is a sound image, pass {_OTHER_DECODER}.") from None
+    if image.format == "TIFF" and _is_misread_tiff(image):
+        raise ValueError(f"Pillow misreads a TIFF with this type and order of numbers. Pass {_OTHER_DECODER}.")
+    if check is not None:
+        check(image, data)
+    if load:
         image.load()
+        if image.mode == "I" and _tag(image, _NUMBER_FORMAT) == 1 and image.getextrema()[0] < 0:
+            raise ValueError(f"its unsigned values are too large for Pillow's 32 bits. Pass {_OTHER_DECODER}.")
     return image
 
 
-def remember_source(image: Any, extension: str, data: bytes) -> None:
-    """Let `image_bytes` write an unchanged image as it came, since encoding a JPEG again would alter it."""
-    setattr(image, _SOURCE, (extension, data))
+def open_image(data: bytes, check: Callable[[Any, bytes], None] | None = None, *, load: bool = True) -> Any:
+    """The image in `data`, in the file's own mode. It is loaded, so that damage shows here and not in a later stage."""
+    try:
+        return _open(data, check, load)
+    except (ValueError, pillow().DecompressionBombError) as error:
+        if isinstance(error, ValueError) and not (data.startswith(b"\x89PNG") and "too large" in str(error).lower()):
+            raise
+    with _higher_limits():
+        return _open(data, check, load)
 
 
 def unit_values(image: Any) -> Any:
@@ -97,7 +164,7 @@ def unit_values(image: Any) -> Any:
         return None
     values = numpy.asarray(image)
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
-        return values.astype(numpy.float32) / 65535
+        return values.astype(numpy.float32) / ((1 << _tag(image, _BITS, 16)) - 1)
     if numpy.array_equal(values, values.clip(0, 255).round()):
         return values.astype(numpy.float32) / 255
     raise ValueError(
@@ -109,63 +176,31 @@ def unit_values(image: Any) -> Any:
 def with_8_bits(image: Any) -> Any:
     """`image` with its range scaled to 8 bits, where Pillow's `convert` would clip it."""
     values = unit_values(image)
-    return image if values is None else _pillow().fromarray((values * 255).round().astype(numpy.uint8))
+    return image if values is None else pillow().fromarray((values * 255).round().astype(numpy.uint8))
 
 
-def as_upright_rgb(image: Any, warn: Warn) -> Any:
-    """`image` as a viewer shows it: turned as its EXIF data says, on white where it is transparent."""
-    if image.getexif().get(_ORIENTATION_TAG, 1) != 1:
-        stored_as, image = image.format, _pillow("ImageOps").exif_transpose(image)
-        image.format = stored_as
-    if _is_deep(image):
-        image = with_8_bits(image)
-        warn("has more than 8 bits, which `upright_rgb` scales down to 8")
-    if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
-        white = _pillow().new("RGBA", image.size, "white")
-        image = _pillow().alpha_composite(white, image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+def orientation_of(image: Any) -> int:
+    """The EXIF orientation, from 1 to 8. Like a viewer, this takes EXIF data that cannot be parsed for none."""
+    with suppress(Exception):
+        if (orientation := image.getexif().get(_ORIENTATION)) in _TURNS:
+            return int(orientation)
+    return 1
 
 
-def _as_image(value: Any) -> Any:
-    if isinstance(value, _pillow().Image):
-        return value
-    if isinstance(value, torch.Tensor):
-        value = (value.permute(1, 2, 0) if value.ndim == 3 else value).detach().cpu().numpy()
-    if not isinstance(value, numpy.ndarray):
-        raise TypeError(f"it must be a Pillow image, an array, a tensor or bytes, not {type(value).__name__}.")
-    pixels = value[..., 0] if value.ndim == 3 and value.shape[2] == 1 else value
-    is_grey = pixels.ndim == 2 and pixels.dtype in (numpy.bool_, numpy.uint8, numpy.uint16, numpy.int32, numpy.float32)
-    if not (is_grey or (pixels.ndim == 3 and pixels.shape[2] <= 4 and pixels.dtype == numpy.uint8)):
-        raise ValueError(
-            f"{value.dtype} values of shape {value.shape} are not an image. Give uint8 values, with channels last in "
-            "an array and first in a tensor, or name the field '.npy'."
-        )
-    return _pillow().fromarray(pixels)
-
-
-def _unchanged_source(image: Any, kind: str) -> bytes | None:
-    extension, data = getattr(image, _SOURCE, ("", b""))
-    if FORMAT_OF_EXTENSION.get(extension) != kind:
-        return None
-    first, now = (
-        (each.mode, each.size, each.getpalette(), each.getexif().get(_ORIENTATION_TAG), each.tobytes())
-        for each in (open_image(data, lambda problem: None), image)
-    )
-    return data if first == now else None
-
-
-def image_bytes(extension: str, value: Any) -> bytes:
-    """A file with the image in `value`. Only JPEG and AVIF change pixels, and only of a new or changed image."""
-    image, kind = _as_image(value), FORMAT_OF_EXTENSION[extension]
-    if (data := _unchanged_source(image, kind)) is not None:
-        return data
-    if image.mode not in _MODES[kind]:
-        raise ValueError(
-            f"{kind} cannot hold an image of mode {image.mode!r}. Convert it to one of {_MODES[kind]}, or name the "
-            "field '.png', '.tif' or '.npy'."
-        )
-    if kind == "AVIF":
-        _require_avif()
-    metadata = {name: image.info[name] for name in ("exif", "icc_profile") if image.info.get(name)}
-    image.save(file := io.BytesIO(), kind, **metadata, **_SAVE_OPTIONS.get(kind, {}))
-    return file.getvalue()
+def as_upright_rgb(stored: Any) -> Any:
+    """The picture that a viewer shows: one frame, turned as its EXIF data says, on white where it is transparent."""
+    image = with_8_bits(stored.copy() if has_frames(stored) and not _is_deep(stored) else stored)
+    if image.has_transparency_data:
+        image = pillow().alpha_composite(pillow().new("RGBA", image.size, "white"), image.convert("RGBA"))
+    if image.mode != "RGB":
+        image = image.convert("RGB")
+        if stored.mode != "P":
+            image.info.pop("icc_profile", None)
+    if (orientation := orientation_of(stored)) != 1:
+        # Not `ImageOps.exif_transpose`, which fails if it cannot write some other tag back.
+        image = image.transpose(pillow().Transpose[_TURNS[orientation]])
+        image.info = {name: value for name, value in image.info.items() if not ("exif" in name or "xmp" in name)}
+        with suppress(Exception):
+            del (exif := stored.getexif())[_ORIENTATION]
+            image.info["exif"] = exif.tobytes()
+    return image

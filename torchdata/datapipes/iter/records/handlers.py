@@ -4,17 +4,14 @@ import functools
 import io
 import json
 import os
-import pickle
 import re
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from torchdata.datapipes._io.encodings import decode_text
-from torchdata.datapipes.utils.images import open_image, unit_values, with_8_bits
+from torchdata.datapipes.utils.images import check_precision, open_image, unit_values, with_8_bits
 
 Handler = Callable[[str, Any], Any]
 
@@ -29,20 +26,25 @@ def _or_pass(decode: Callable[[bytes], Any], data: bytes) -> Any:
         return None
 
 
+def _text(data: bytes) -> str:
+    return data.decode("utf-8-sig")
+
+
 def _integer(data: bytes) -> int:
-    return int(decode_text(data))
+    return int(_text(data))
 
 
 def _tensors(data: bytes) -> Any:
+    if torch.__version__ < "2.6":
+        raise RuntimeError("Before torch 2.6, a `.pt` file can run code as it loads. Upgrade torch, or pass a handler.")
     return torch.load(io.BytesIO(data), weights_only=True)
 
 
 _BY_KEY: dict[str, Callable[[bytes], Any]] = {
-    "": functools.partial(_or_pass, decode_text),
-    **dict.fromkeys(["txt", "text", "transcript"], decode_text),
+    "": functools.partial(_or_pass, _text),
+    **dict.fromkeys(["txt", "text", "transcript"], _text),
     **dict.fromkeys(["cls", "cls2", "class", "count", "id", "index", "inx"], functools.partial(_or_pass, _integer)),
     **dict.fromkeys(["json", "jsn"], json.loads),
-    **dict.fromkeys(["pickle", "pyd"], pickle.loads),
     "pt": _tensors,
 }
 
@@ -57,12 +59,10 @@ def extension_extract_fn(pathname: str) -> str:
 
 
 def basichandlers(extension: str, data: bytes) -> Any:
-    """Decodes text, integers, JSON, pickles and `torch.save` files, by extension. Others give None.
+    """Decodes text, integers, JSON and the tensors of `torch.save`, by extension. Others, such as pickles, give None.
 
     >>> basichandlers("cls", b"7"), basichandlers("json", b"[1]"), basichandlers("wav", b"RIFF")
     (7, [1], None)
-
-    A pickle can run any code, so decode only data that you trust.
     """
     decode = _BY_KEY.get(extension.lower())
     return None if decode is None else decode(data)
@@ -71,14 +71,9 @@ def basichandlers(extension: str, data: bytes) -> Any:
 def _decode_image(container: str, mode: str, as_bytes: bool, extension: str, data: bytes) -> Any:
     if extension.lower() not in _IMAGE_KEYS:
         return None
-
-    def warn(problem: str) -> None:
-        warnings.warn(f"A {extension!r} image {problem}. To get all of it, pass a handler of your own.", stacklevel=1)
-
-    stored = open_image(data, warn)
+    # Whoever asks for 8 bits asks for a picture. Floats promise the file's own values, scaled.
+    stored = open_image(data, None if as_bytes or container == "pil" else check_precision)
     grey = unit_values(stored)
-    if grey is not None and (as_bytes or container == "pil"):
-        warn("has more than 8 bits, which are scaled down to 8")
     image = with_8_bits(stored).convert(mode)
     if container == "pil":
         return image
@@ -96,7 +91,8 @@ def imagehandler(imagespec: str) -> Handler:
     torch.Size([3, 1, 2])
 
     `imagespec` is "torch" (channels first), "pil" or nothing (numpy, channels last); then "l", "rgb" or "rgba"; then
-    "8" for bytes in place of floats from 0 to 1. "torch" and "pil" alone are RGB.
+    "8" for bytes in place of floats from 0 to 1. "torch" and "pil" alone are RGB. With floats, an image whose low
+    bits, bands or frames would be lost is an error.
     """
     parts = _IMAGE_SPEC.fullmatch(imagespec.lower())
     if parts is None or not (parts["container"] or parts["mode"]):

@@ -159,6 +159,15 @@ class _TarMember(StreamWrapper):
             return data
         return self.file_obj.read(size)
 
+    def getvalue(self) -> bytes:
+        """The whole member, as from `io.BytesIO`: the position neither matters nor moves."""
+        if self.closed:
+            raise ValueError("I/O operation on closed file.")
+        if isinstance(data := self._unread, bytes):
+            return data
+        source, size, offset = self._span
+        return source.read_exactly(size, offset)
+
     @property
     def file_obj(self) -> io.BufferedReader:  # type: ignore[override]
         if self._file is None:
