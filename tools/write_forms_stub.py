@@ -94,8 +94,6 @@ def _parameters(cls: Any) -> str:
 
 def _our_forms(base: Any) -> dict[str, Any]:
     classes = {name: form.args[0] for name, form in base.functions.items() if hasattr(form, "args")}
-    if base is IterDataPipe:
-        classes["routed_decode"] = datapipes.iter._RoutedDecoder
     return {name: cls for name, cls in sorted(classes.items()) if cls.__module__.startswith("torchdata.datapipes.")}
 
 
@@ -122,7 +120,7 @@ def stub_text() -> str:
         module = getattr(datapipes, kind)
         for name in module.__all__:
             cls = getattr(module, name)
-            if cls is not base and name != "RoutedDecoder" and cls.__module__.startswith("torch."):
+            if cls is not base and cls.__module__.startswith("torch."):
                 ours = "IterDataPipe" if issubclass(cls, IterDataPipe) else "MapDataPipe"
                 parts.append(f"class {prefix}{name}({ours}[_T_co], torch_{kind}.{name}): ...")
     return "\n".join(parts) + "\n"

@@ -12,7 +12,7 @@ from torchdata import datapipes
 PACKAGE = ROOT / "torchdata" / "datapipes"
 LOADED_ON_USE = {
     *("aistore", "boto3", "botocore", "datasets", "google", "google_crc32c", "graphviz", "iopath", "PIL", "pyarrow"),
-    *("rarfile", "tqdm", "backports", "asyncio", "filelock", "fsspec", "requests"),
+    *("rarfile", "simplejpeg", "soundfile", "tqdm", "backports", "asyncio", "filelock", "fsspec", "requests"),
 }
 # `TarSamples` does the work of a whole chain of pipes, with their parts.
 BUILT_ON = {
@@ -33,6 +33,8 @@ def attributes():
     found = {(name, key): value for name, owner in owners.items() for key, value in vars(owner).items()}
     for base in (torch.utils.data.IterDataPipe, torch.utils.data.MapDataPipe):
         found |= {("form", base.__name__, name): form for name, form in base.functions.items()}
+    # The one exception: torch's deprecated `routed_decode` unpickles data, so ours takes its name.
+    found.pop(("form", "IterDataPipe", "routed_decode"), None)
     return set(owners), found
 
 # torch loads some of these itself, which would hide that we do.

@@ -3,7 +3,7 @@ import pytest
 from support.archives import opened
 from support.contract import Case
 from support.records import example, tfrecord_bytes
-from torchdata.datapipes.iter import IterableWrapper, _RoutedDecoder
+from torchdata.datapipes.iter import IterableWrapper, RoutedDecoder
 
 
 def files(request, content, mode="b"):
@@ -29,7 +29,7 @@ def parquet(request):
 
 
 def decoded(request):
-    return _RoutedDecoder(opened(request.getfixturevalue("tmp_path"), {"a.cls": b"1", "a.txt": b"one"}))
+    return RoutedDecoder(opened(request.getfixturevalue("tmp_path"), {"a.cls": b"1", "a.txt": b"one"}))
 
 
 def saved(request):

@@ -1,10 +1,8 @@
-"""`RoutedDecoder`: torch's where it has one, and ours since torch 2.16 removed it."""
+"""`RoutedDecoder`, which decodes files one by one."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
 from typing import Any
 
-import torch.utils.data.datapipes.iter as torch_pipes
 from torch.utils.data import IterDataPipe, functional_datapipe
 
 from torchdata.datapipes._io.pairs import is_pair, type_names
@@ -12,6 +10,7 @@ from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes.iter.records.handlers import Handler, basichandlers, extension_extract_fn, imagehandler
 from torchdata.datapipes.utils.arguments import check_callable
 from torchdata.datapipes.utils.lengths import SameLength
+from torchdata.datapipes.utils.streams import whole_content
 
 
 def _add_place(error: Exception, place: str) -> None:
@@ -39,9 +38,7 @@ class _Decoder:
 
     def decode1(self, key: str, data: Any) -> Any:
         if hasattr(data, "read"):
-            with closing(data) as stream:
-                data = stream.read()
-            data = data.encode() if isinstance(data, str) else data
+            data = whole_content(data)
         elif data is None or (isinstance(data, (bytes, str)) and not data):
             return data
         return next((value for handler in self.handlers if (value := handler(key, data)) is not None), data)
@@ -58,8 +55,13 @@ class _Decoder:
     __call__ = decode
 
 
-# A name of its own lets a checkpoint open on a torch where `RoutedDecoder` is another class.
-class _RoutedDecoder(SameLength[tuple[str, Any]]):
+# Before 2.16, torch gives this name to a deprecated pipe of its own, whose default handlers unpickle files of the data
+# set and clip 16-bit images. This is the only name that we take from torch.
+IterDataPipe.functions.pop("routed_decode", None)
+
+
+@functional_datapipe("routed_decode")
+class RoutedDecoder(SameLength[tuple[str, Any]]):
     """Yields `(path, value)` for each `(path, stream or bytes)`, decoded by the first handler that takes it.
 
     >>> files = IterableWrapper([("0.cls", b"7"), ("0.json", b'{"a": 1}'), ("0.bin", b"raw")])
@@ -99,6 +101,5 @@ class _RoutedDecoder(SameLength[tuple[str, Any]]):
             yield path, value
 
 
-RoutedDecoder: Any = getattr(torch_pipes, "RoutedDecoder", _RoutedDecoder)
-if "routed_decode" not in IterDataPipe.functions:
-    functional_datapipe("routed_decode")(_RoutedDecoder)
+# Checkpoints of release 0.1.0 hold the class under this name.
+_RoutedDecoder = RoutedDecoder
