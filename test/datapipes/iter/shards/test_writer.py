@@ -19,7 +19,7 @@ from torchdata.dataloader2 import DataLoader2, MultiProcessingReadingService
 from torchdata.datapipes._io.stores import list_urls, read_object
 from torchdata.datapipes._ranks import worker_and_count
 from torchdata.datapipes.iter import IterableWrapper, TarSamples
-from torchdata.datapipes.iter.shards.index import ShardIndex, index_location
+from torchdata.datapipes.iter.shards.index import ShardIndex, index_location, keys_location
 from torchdata.datapipes.utils import decode_sample
 
 PIXELS = numpy.random.default_rng(0).integers(0, 256, (8, 12, 3), dtype=numpy.uint8)
@@ -109,8 +109,7 @@ def test_max_bytes_holds_exactly(tmp_path):
         paths = list(labelled(7).save_to_shards(tmp_path / f"{limit}-{{}}.tar", max_bytes=limit))
         assert list(map(os.path.getsize, paths)) == sizes
         assert labels_in(paths) == list(range(7))
-    with pytest.warns(UserWarning, match="larger than `max_bytes`"):
-        assert labels_in(labelled(2).save_to_shards(tmp_path / "{}.tar", max_bytes=10)) == [0, 1]
+    assert labels_in(labelled(2).save_to_shards(tmp_path / "{}.tar", max_bytes=10)) == [0, 1]
 
 
 def test_no_samples_give_no_shard(tmp_path):
@@ -134,12 +133,11 @@ def test_names_hold_no_archive_and_no_credentials(tmp_path, key, stem):
 
 
 def test_samples_with_one_name_stay_apart(tmp_path):
-    keys = ["a.tar/1", "1_2", "b.tar/1", "c.tar/1"]
+    keys = ["a.tar/1", "2/1", "b.tar/1", "c.tar/1"]
     samples = IterableWrapper([{"__key__": key, ".cls": label} for label, key in enumerate(keys)])
-    with pytest.warns(UserWarning, match="several samples named '1'") as caught:
-        [path] = samples.save_to_shards(tmp_path / "{}.tar")
-    assert len(caught) == 1
-    assert len(members_in(path)) == 4 and labels_in([path]) == [0, 1, 2, 3]
+    [path] = samples.save_to_shards(tmp_path / "{}.tar")
+    assert list(members_in(path)) == ["1.cls", "2/1.cls", "2/2/1.cls", "3/1.cls"]
+    assert labels_in([path]) == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize(
@@ -197,9 +195,49 @@ def test_any_store_and_no_loss_of_other_data(request, tmp_path, store):
     with pytest.raises(FileExistsError, match=r"0\.tar exists.*overwrite=True"):
         save(other)
     assert read_object(paths[0]) == before and len(list_urls(folder)) == 2
-    with pytest.warns(UserWarning, match=r"1\.tar is left from an earlier run"):
-        assert save(labelled(1), overwrite=True) == paths[:1]
-    assert ShardIndex.from_bytes(read_object(index_location(paths[0])), "").count[:3] == (1, 2048, 1)
+    with pytest.raises(FileExistsError, match=r"1\.tar is left from an earlier run"):
+        save(labelled(2))
+    if store != "local":
+        with pytest.raises(FileExistsError, match=r"1\.tar is left from an earlier run"):
+            save(other, overwrite=True)
+        assert read_object(paths[0]) == before
+    assert save(other.concat(labelled(2)), overwrite=True) == paths
+    assert read_object(paths[0]) != before
+    assert ShardIndex.from_bytes(read_object(index_location(paths[1])), "").count[:3] == (2, 3072, 1)
+
+
+@pytest.mark.parametrize("name", ["[a]{:03}.tar", "7{}/part.tar", "{:x}.tar"])
+def test_overwriting_leaves_only_the_new_data_set(tmp_path, name):
+    old = list(labelled(12).save_to_shards(tmp_path / "used" / name, max_samples=1))
+    if "x" not in name:
+        for path in old[5], index_location(old[5]), keys_location(index_location(old[5])):
+            os.remove(path)
+    for folder in tmp_path / "used", tmp_path / "fresh":
+        list(labelled(1).save_to_shards(folder / "other{}.tar"))
+        assert labels_in(labelled(3).save_to_shards(folder / name, max_samples=2, overwrite=True)) == [0, 1, 2]
+    assert files_in(tmp_path / "used") == files_in(tmp_path / "fresh")
+
+
+@pytest.mark.parametrize("max_samples", [3, 5, 8])
+def test_shards_are_reshuffled_in_place(tmp_path, max_samples):
+    old = list(labelled(40).save_to_shards(tmp_path / "{}.tar", max_samples=5))
+    bare = samples_in(reversed(old)).map(lambda sample: {".cls": sample[".cls"]})
+    list(bare.save_to_shards(tmp_path / "{}.tar", max_samples=max_samples, overwrite=True))
+    assert sorted(labels_in(map(str, tmp_path.glob("*.tar")))) == list(range(40))
+
+
+@pytest.mark.parametrize(
+    ("labels", "workers", "reason"),
+    [([9, 9, "cat"], 0, "Cannot encode"), ([], 0, "left from"), ([9] * 4, 2, "several")],
+)
+def test_an_overwrite_that_cannot_finish_changes_nothing(tmp_path, labels, workers, reason):
+    old, files = list(labelled(4).save_to_shards(tmp_path / "{}.tar", max_samples=1)), files_in(tmp_path)
+    samples = IterableWrapper([{".cls": label} for label in labels]).sharding_filter()
+    pipe = samples.save_to_shards(tmp_path / "{}.tar", max_samples=1, overwrite=True)
+    with pytest.raises((ValueError, FileExistsError), match=reason):
+        through_loader2(pipe, workers) if workers else list(pipe)
+    assert labels_in(old) == [0, 1, 2, 3]
+    assert workers or files_in(tmp_path) == files
 
 
 def through_loader2(pipe, workers, start="fork"):

@@ -1,15 +1,17 @@
 """Writes samples to WebDataset tar shards, each with its index."""
 
+import glob
 import multiprocessing
 import os
 import posixpath
 import re
+import string
+import sys
 import tarfile
 import tempfile
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
-from itertools import count
+from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import takewhile
 from typing import IO, Any, NamedTuple
 
 from torch.utils.data import functional_datapipe
@@ -17,12 +19,12 @@ from torch.utils.data import functional_datapipe
 from torchdata.datapipes._base import Stage
 from torchdata.datapipes._io.compression import compressor
 from torchdata.datapipes._io.redaction import public_name, shown_key
-from torchdata.datapipes._io.stores import open_source, publish_file
+from torchdata.datapipes._io.stores import glob_urls, open_source, publish_file
 from torchdata.datapipes._io.writing import replacing
 from torchdata.datapipes._ranks import rank_and_world_size, worker_and_count
 from torchdata.datapipes._traits import Traits
 from torchdata.datapipes.iter.shards.format import Count, Scan
-from torchdata.datapipes.iter.shards.index import ShardIndex, crc32, index_location
+from torchdata.datapipes.iter.shards.index import ShardIndex, crc32, index_location, keys_location
 from torchdata.datapipes.iter.shards.indexing import save_index
 from torchdata.datapipes.iter.shards.locations import is_http, is_local
 from torchdata.datapipes.iter.tar.headers import MAX_NAME_CHARACTERS
@@ -97,12 +99,11 @@ class _Shard:
 
     def __init__(self, file: IO[bytes], location: str, number: int) -> None:
         compression = _COMPRESSIONS.get(location.rpartition(".")[2].lower())
-        self._file, self._location, self._number = file, location, number
+        self._file, self._number = file, number
         self._compressor = compressor(compression) if compression else None
         # For each sample's name, the checksum of all that is stored before it.
         self._stems: dict[str, int] = {}
         self._stored_bytes = self._tar_bytes = self._checksum = 0
-        self._has_renamed = False
         self.offsets: list[int] = []
 
     def _write(self, data: bytes) -> None:
@@ -115,23 +116,13 @@ class _Shard:
 
     def add(self, sample: _Sample, max_bytes: int) -> bool:
         """Write `sample`, unless the shard has no room for it. The first sample always goes in."""
-        stem = wanted = sample.stem or f"{self._number:06d}_{len(self.offsets):06d}"
+        stem = sample.stem or f"{self._number:06d}_{len(self.offsets):06d}"
+        # Readers would merge samples of one name. In a folder, the later one keeps its own name.
         while stem in self._stems:
-            stem += f"_{len(self.offsets)}"
+            stem = f"{len(self.offsets)}/{stem}"
         blocks = _blocks_of(stem, sample.members)
-        if self._tar_bytes + sum(map(len, blocks)) + len(_END_MARKER) > max_bytes:
-            if self.offsets:
-                return False
-            warnings.warn(
-                f"{public_name(self._location)} is larger than `max_bytes`, because its one sample is.", stacklevel=1
-            )
-        if stem != wanted and not self._has_renamed:
-            self._has_renamed = True
-            warnings.warn(
-                f"{public_name(self._location)} gets several samples named {wanted!r}, which readers would merge. A "
-                f"repeated name gets a number, as in {stem!r}. Set `__key__` to choose the names yourself.",
-                stacklevel=1,
-            )
+        if self.offsets and self._tar_bytes + sum(map(len, blocks)) + len(_END_MARKER) > max_bytes:
+            return False
         self._stems[stem] = self._checksum
         self.offsets.append(self._tar_bytes)
         for block in blocks:
@@ -184,7 +175,8 @@ class ShardSaver(Stage[str]):
         max_bytes: the most that a shard may hold before compression. A larger sample gets a shard of its own.
         max_samples: the most samples in a shard.
         handlers: maps extensions to functions that turn a value into bytes.
-        overwrite: whether to replace a file that has other content. Otherwise that is a `FileExistsError`.
+        overwrite: whether to replace an older data set at `pattern`, once all of the input has been read. It needs a
+            single writing process. Otherwise an old shard that differs or is left over is a `FileExistsError`.
         storage_options: for the client of the store.
     """
 
@@ -222,10 +214,10 @@ class ShardSaver(Stage[str]):
         self._rank = self._rank_and_world_size()
         return super().__getstate__()
 
-    def _numbers(self) -> Iterator[int]:
+    def _numbers(self) -> range:
         # A number's remainder is its rank, so ranks with different numbers of workers do not meet either.
         (rank, world_size), (worker, workers) = self._rank_and_world_size(), worker_and_count()
-        return count(worker * world_size + rank, workers * world_size)
+        return range(worker * world_size + rank, sys.maxsize, workers * world_size)
 
     def _samples(self, items: Iterable[Any]) -> Iterator[_Sample]:
         for item in items:
@@ -243,19 +235,41 @@ class ShardSaver(Stage[str]):
             return False
         return True
 
+    def _old_numbers(self) -> set[int]:
+        """Those of this process's numbers that an earlier run has written."""
+        parts = list(string.Formatter().parse(self.pattern))
+        wildcard = "".join(glob.escape(text) + "*" * (field is not None) for text, field, *_ in parts)
+        found, numbers = set(), self._numbers()
+        with suppress(PermissionError, FileNotFoundError):
+            found = set(glob.glob(wildcard) if is_local(self.pattern) else glob_urls(wildcard, self.storage_options))
+        digits = (re.match(r" *\d+", name[len(parts[0][0]) :]) for name in found)
+        listed = {int(match[0]) for match in digits if match and self.pattern.format(int(match[0])) in found}
+        # A store may refuse to list, and a pattern may not be decimal. Asking for each number finds all before a gap.
+        asked = takewhile(lambda number: number in listed or self._exists(self.pattern.format(number)), numbers)
+        return {number for number in (*listed, *asked) if number in numbers}
+
+    def _may_replace(self) -> bool:
+        # One of several writers cannot know whether another still reads the old shards, or will fail.
+        return self.overwrite and self._numbers().step == 1
+
+    def _in_the_way(self, location: str, problem: str) -> FileExistsError:
+        remedy = "Delete the old shards or choose another `pattern`"
+        if not self.overwrite:
+            remedy += ", or pass `overwrite=True`"
+        elif not self._may_replace():
+            remedy += ", since `overwrite=True` cannot replace them safely from several workers or ranks"
+        return FileExistsError(f"{public_name(location)} {problem}. {remedy}.")
+
     def _refuse_to_replace(self, location: str, draft: str) -> None:
         """Equal content is no loss, so a job that was interrupted can simply be run again."""
-        if self.overwrite or not self._exists(location):
+        if self._may_replace() or not self._exists(location):
             return
         with closing(open_source(location, self.storage_options)) as old, open(draft, "rb") as new:
             size = os.path.getsize(draft)
             offsets = range(0, size, _COMPARE_BYTES)
             if old.size == size and all(old.pread(_COMPARE_BYTES, at) == new.read(_COMPARE_BYTES) for at in offsets):
                 return
-        raise FileExistsError(
-            f"{public_name(location)} exists, and holds other data than save_to_shards would write. Choose another "
-            "`pattern`, delete the old shards, or pass `overwrite=True`."
-        )
+        raise self._in_the_way(location, "exists, and holds other data than save_to_shards would write")
 
     @contextmanager
     def _draft_of(self, location: str) -> Iterator[str]:
@@ -264,12 +278,13 @@ class ShardSaver(Stage[str]):
             with replacing(location) as draft:
                 yield draft
         else:
-            with tempfile.NamedTemporaryFile(prefix="torchdata-", suffix=".tar") as file:
-                yield file.name
-                publish_file(location, file.name, self.storage_options)
+            with tempfile.TemporaryDirectory(prefix="torchdata-") as folder:
+                yield (draft := os.path.join(folder, "shard"))
+                publish_file(location, draft, self.storage_options)
 
-    def _write(self, number: int, first: _Sample, samples: Iterator[_Sample]) -> _Sample | None:
-        """Write and publish one shard. Returns the sample that it had no room for, if any."""
+    @contextmanager
+    def _written(self, number: int, first: _Sample, samples: Iterator[_Sample]) -> Iterator[_Sample | None]:
+        """Write one shard, and publish it as the block ends. Gives the sample that it had no room for, if any."""
         location = self.pattern.format(number)
         waiting: _Sample | None = first
         with self._draft_of(location) as draft:
@@ -279,27 +294,30 @@ class ShardSaver(Stage[str]):
                     waiting = None if len(shard.offsets) == self.max_samples else next(samples, None)
                 scan = shard.finish()
             self._refuse_to_replace(location, draft)
+            # Many shards may wait here, and a compressor can hold a hundred megabytes.
+            del shard, first
+            yield waiting
         save_index(index_location(location), scan, self.storage_options)
-        return waiting
 
     def process_items(self, items: Iterable[Any]) -> Iterator[str]:
-        numbers, samples, waiting = self._numbers(), self._samples(items), None
-        try:
+        numbers, samples, waiting = iter(self._numbers()), self._samples(items), None
+        old, paths = self._old_numbers(), []
+        # The input may be the old data set itself, so its shards stay until the input has ended without an error.
+        replaces = bool(old) and self._may_replace()
+        with ExitStack() as drafts:
             while (waiting := waiting or next(samples, None)) is not None:
-                waiting = self._write(number := next(numbers), waiting, samples)
-                yield self.pattern.format(number)
-        except GeneratorExit:
-            if self._rank_and_world_size()[1] > 1:
-                warnings.warn(
-                    f"save_to_shards was stopped before the end of its input, so {public_name(self.pattern)} may lack "
-                    "samples. `DistributedReadingService` and `fullsync` stop all ranks when one ends: write without "
-                    "them, as with torch's `DataLoader(pipe, batch_size=None)`.",
-                    stacklevel=1,
-                )
-            raise
-        if self._exists(following := self.pattern.format(next(numbers))):
-            warnings.warn(
-                f"{public_name(following)} is left from an earlier run, and readers of the folder will take it for "
-                "one of the new shards. Delete the files that this run has not yielded.",
-                stacklevel=1,
-            )
+                waiting = drafts.enter_context(self._written(number := next(numbers), waiting, samples))
+                old.discard(number)
+                paths.append(self.pattern.format(number))
+                if not replaces:
+                    drafts.close()
+                    yield paths.pop()
+            left_over = [self.pattern.format(number) for number in sorted(old)]
+            # We delete nothing from a store. An empty input is more likely a mistake than a wish to delete all shards.
+            if left_over and not (replaces and paths and is_local(self.pattern)):
+                raise self._in_the_way(left_over[0], "is left from an earlier run, and would pass for a new shard")
+        for location in left_over:
+            for path in location, index_location(location), keys_location(index_location(location)):
+                with suppress(FileNotFoundError):
+                    os.remove(path)
+        yield from paths
