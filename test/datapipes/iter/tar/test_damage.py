@@ -14,7 +14,7 @@ from support.resources import no_leaks
 from support.shards import checked_key, tar_bytes, write_shards
 from support.tars import COMPRESSORS, WAYS, Download, Remote, contents, events, noise, opened
 from torchdata.datapipes.iter import IterableWrapper
-from torchdata.datapipes.iter.tar import shard_samples
+from torchdata.datapipes.iter.tar.shard import shard_samples
 
 every_way = pytest.mark.parametrize("way", WAYS)
 NAMES = ["0.jpg", "0.json", "1.jpg", "1.json", "2.jpg", "2.json"]

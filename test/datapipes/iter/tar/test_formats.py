@@ -19,7 +19,7 @@ from support.programs import python, run
 from support.shards import payload, tar_bytes, write_tar
 from support.tars import COMPRESSORS, WAYS, Download, contents, noise, opened
 from torchdata.datapipes.iter import IterableWrapper
-from torchdata.datapipes.iter.tar import scan_shard, shard_samples
+from torchdata.datapipes.iter.tar.shard import scan_shard, shard_samples
 
 pytestmark = pytest.mark.filterwarnings("error")
 every_way = pytest.mark.parametrize("way", WAYS)

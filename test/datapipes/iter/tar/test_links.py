@@ -11,8 +11,8 @@ from support.archives import given
 from support.resources import no_leaks
 from support.served_shards import serve_folder
 from support.tars import Download, Remote, contents, noise, opened
-from torchdata.datapipes.iter import HttpReader, IterableWrapper
-from torchdata.datapipes.iter.tar import scan_shard, shard_samples
+from torchdata.datapipes.iter import HttpReader, IterableWrapper, TarSamples
+from torchdata.datapipes.iter.tar.shard import scan_shard, shard_samples
 
 pytestmark = pytest.mark.filterwarnings("error")
 LARGE = noise(1_100_000)
@@ -106,7 +106,8 @@ def test_a_link_in_a_stream_that_cannot_seek_is_an_error():
         values(given("s", Download(ARCHIVE)).load_from_tar().webdataset())
 
 
-def test_a_range_with_a_link_is_refused(tmp_path):
-    (path := tmp_path / "s.tar").write_bytes(linked(("a.jpg", b""), ("b.jpg", HARD, "a.jpg")))
-    with pytest.raises(tarfile.ReadError, match=r"has links.*Index it again"):
-        list(shard_samples(str(path), start=512))
+@pytest.mark.parametrize("remote", [False, True])
+def test_tar_samples_follows_links(request, path, monkeypatch, remote):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(path.parent / "home"))
+    shard = serve_folder(request, path.parent).url + "/s.tar" if remote else str(path)
+    assert values(TarSamples(shard, counts={"s.tar": 3} if remote else None)) == SAMPLES

@@ -19,7 +19,7 @@ from support.shards import tar_bytes, write_tar
 from support.tars import contents, events, forked, noise, opened, settle
 from torchdata.datapipes._io.sources import READ_AHEAD_VARIABLE
 from torchdata.datapipes.iter import IterableWrapper
-from torchdata.datapipes.iter.tar import loader, read_ahead, scan_shard, shard_samples
+from torchdata.datapipes.iter.tar import loader, read_ahead
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "RWF_NOWAIT"), reason="the page cache cannot be probed")
 MEBIBYTE = 1 << 20
@@ -153,14 +153,6 @@ def test_files_share_the_budget(shard, device, monkeypatch, total, shares):
         passes.append(iter(opened([shard]).load_from_tar()))
         next(passes[-1])
         assert device.settled() == pieces(0, share * MEBIBYTE)
-
-
-def test_nothing_outside_a_range_is_read_ahead(shard, device):
-    offsets = scan_shard(shard).offsets
-    assert device.settled() == pieces(0, os.path.getsize(shard))
-    device.reads.clear()
-    assert len(list(shard_samples(shard, start=offsets[80], end=offsets[100]))) == 20
-    assert device.settled() == pieces(offsets[80], offsets[100])
 
 
 def test_leaving_a_pass_cancels_its_requests_and_waits_for_none(shard, device):

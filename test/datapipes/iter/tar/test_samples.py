@@ -10,9 +10,9 @@ import pytest
 
 from support.shards import payload, tar_bytes, write_tar
 from support.tars import WAYS, Remote, events, opened, settle
-from torchdata.datapipes.iter import IterableWrapper
-from torchdata.datapipes.iter.tar import ReadHistory, scan_shard, shard_samples
+from torchdata.datapipes.iter import IterableWrapper, TarSamples
 from torchdata.datapipes.iter.tar import samples as samples_module
+from torchdata.datapipes.iter.tar.shard import scan_shard, shard_samples
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -78,8 +78,7 @@ def read_fused(paths):
 
 
 def read_singly(paths):
-    history = ReadHistory()
-    return (sample for path in paths for sample in shard_samples(path, history=history))
+    return (sample for path in paths for sample in shard_samples(path))
 
 
 def scanned(paths):
@@ -126,6 +125,17 @@ def test_an_unsorted_shard_is_scanned_and_read_as_whole_samples(tmp_path, case, 
     samples = list(shard_samples(path, source(path), gather=True))
     assert [sample.pop("__key__") for sample in samples] == [f"{path}/{key}" for key in expected]
     assert [{name: file.read() for name, file in sample.items()} for sample in samples] == list(expected.values())
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_tar_samples_gives_whole_samples_of_an_unsorted_shard(tmp_path, monkeypatch, mode):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    path = write_tar(tmp_path / "0.tar", UNSORTED["directory order"], mode)
+    for _ in "scanned", "remembered":
+        samples = [(sample.pop("__key__")[-5:], sample) for sample in TarSamples(path, shuffle=True)]
+        assert len(samples) == 50
+        files = {key + extension: file.read() for key, sample in samples for extension, file in sample.items()}
+        assert files == {name: payload(name) for name in PAIRS}
 
 
 def test_no_sample_of_a_damaged_unsorted_shard_counts_as_whole(tmp_path):
@@ -175,17 +185,21 @@ def test_folders_named_like_meta_mean_what_they_do_to_webdataset(tmp_path, read)
 
 def test_a_shard_is_checked_until_it_has_been_read_whole_and_again_once_it_changes(tmp_path):
     settle(path := write_tar(tmp_path / "0.tar", PAIRS))
-    history = ReadHistory()
-    next(shard_samples(path, history=history))
+    pipe = opened([path]).load_from_tar()
+
+    def samples():
+        return next(pipe._samples_by_shard(opened([path])))
+
+    next(samples())
     for expected in (50, 0):
         with mock.patch.object(samples_module, "_check") as check:
-            list(shard_samples(path, history=history))
+            list(samples())
         assert check.call_count == expected
     write_tar(path, UNSORTED["images first"])
     for _ in range(2):
         settle(path)
         with pytest.raises(ValueError, match=SPLIT):
-            list(shard_samples(path, history=history))
+            list(samples())
 
 
 @pytest.mark.parametrize(("late", "noticed"), [(24, True), (500, False), (950, True)])

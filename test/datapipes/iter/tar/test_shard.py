@@ -12,13 +12,11 @@ from hypothesis import strategies as st
 from support.archives import given as given_stream
 from support.contract import plain
 from support.resources import no_leaks
-from support.shards import tar_bytes, write_tar
-from support.tars import Remote, archives, events, maybe_damaged, noise, opened, settle
-from torchdata.datapipes.iter.tar import ReadHistory, scan_shard, shard_samples
+from support.shards import write_tar
+from support.tars import Remote, archives, events, maybe_damaged, noise, opened
+from torchdata.datapipes.iter.tar.shard import scan_shard, shard_samples
 
 NAMES = [f"{number}.{extension}" for number in range(4) for extension in ("jpg", "json")]
-# Two members, each a header and 600 bytes of data.
-SAMPLE = 3072
 
 
 def local(path):
@@ -53,28 +51,17 @@ def test_samples_warnings_and_errors_are_those_of_the_chain(tmp_path, data, pack
 
 
 @settings(max_examples=60)
-@given(data=archives(), way=st.sampled_from([local, Remote]), draw=st.data())
-def test_any_range_gives_its_samples_and_touches_nothing_outside(tmp_path, data, way, draw):
+@given(data=archives(), way=st.sampled_from([local, Remote]))
+def test_the_bytes_between_two_offsets_hold_one_sample(tmp_path, data, way):
     (path := tmp_path / "s.tar").write_bytes(data)
-    settle(path)
-    path, history = str(path), ReadHistory()
-    log = events(shard_samples(path), plain)
+    log = events(shard_samples(str(path)), plain)
     assume(all(kind == "item" for kind, _ in log))
-    whole = [sample for _, sample in log]
-    count, offsets, *_ = scan_shard(path, way(path))
-    if offsets is None:
+    if (offsets := scan_shard(str(path), way(path)).offsets) is None:
         assert b"path=same.txt" in data or b"entry" in data
         return
-    bounds = [*offsets, len(data)]
-    for _ in range(4):
-        first, last = sorted(draw.draw(st.integers(0, count)) for _ in range(2))
-        if first < count:
-            source, start, end = way(path), bounds[first], bounds[last]
-            found = shard_samples(path, source, start=start, end=end, history=history)
-            assert [plain(sample) for sample in found] == whole[first:last]
-            if source and last < count:
-                assert all(start <= low < high <= end for low, high in source.reads + source.announced)
-    assert [plain(sample) for sample in shard_samples(path, history=history)] == whole
+    for expected, (start, stop) in zip(log, pairwise([*offsets, len(data)]), strict=True):
+        path.write_bytes(data[start:stop] + bytes(1024))
+        assert events(shard_samples(str(path)), plain) == [expected]
 
 
 @either_way
@@ -104,27 +91,6 @@ def test_members_do_not_need_their_source(tmp_path):
         assert sample.pop(".bin").read() == members[0][1]
 
 
-@either_way
-@pytest.mark.parametrize(
-    ("start", "end"), [(512, None), (0, SAMPLE + 512), (0, SAMPLE + 1100), (0, SAMPLE + 1200), (0, SAMPLE + 100)]
-)
-def test_offsets_that_do_not_fit_are_an_error(tmp_path, way, start, end):
-    path = write_tar(tmp_path / "s.tar", NAMES)
-    with pytest.raises(tarfile.ReadError, match=r"s\.tar at offset"):
-        list(shard_samples(path, way(path), start=start, end=end))
-
-
-@either_way
-@pytest.mark.parametrize("data", [tar_bytes(NAMES)[:SAMPLE], tar_bytes(NAMES[:2]), gzip.compress(tar_bytes(NAMES))])
-def test_a_shard_that_has_shrunk_or_been_compressed_is_an_error(tmp_path, way, data):
-    (path := tmp_path / "s.tar").write_bytes(data)
-    for start in (0, 2 * SAMPLE):
-        with pytest.raises(tarfile.ReadError, match=r"s\.tar at offset"):
-            list(shard_samples(str(path), way(path), start=start, end=3 * SAMPLE))
-
-
-def test_mistakes(tmp_path):
-    with pytest.raises(ValueError, match="between the offsets 1024 and 512"):
-        next(shard_samples("s.tar", start=1024, end=512))
+def test_a_missing_shard_is_not_taken_for_damage(tmp_path):
     with pytest.raises(FileNotFoundError):
         scan_shard(os.path.join(tmp_path, "missing.tar"), on_skip=print)

@@ -462,46 +462,24 @@ def listing_of(archive: Archive, header: Header) -> Listing:
     return Listing(end, defaults, *split_names([info.name]), [info.offset_data], [stored], sparse)
 
 
-def _misplaced(archive: Archive, offset: int, stop: int) -> tarfile.ReadError:
-    reason = f"no sample begins at offset {stop}. It is cut short or has changed since it was scanned: index it again."
-    return unreadable(archive.path, offset, reason)
-
-
 def read_listing(
-    archive: Archive,
-    pread: Callable[[int, int], bytes],
-    offset: int,
-    defaults: dict[str, str],
-    count: int,
-    stop: int | None = None,
-    kept: dict[int, bytes] | None = None,
+    archive: Archive, pread: Callable[[int, int], bytes], after: Listing, count: int, kept: Any = None
 ) -> Listing:
-    """The listing of at most `count` members at `offset`. `pread` is the quickest way to read the archive.
-
-    With `stop`, the archive ends there. `kept` is as for `scan`.
-    """
+    """The next listing, of at most `count` members. `pread` is the quickest way to read; `kept` is as for `scan`."""
     found: tuple[list[str], list[int], list[int]] = ([], [], [])
-    names, offsets, sizes = found
+    (names, offsets, sizes), offset, defaults = found, after.end or 0, after.defaults
     if not defaults:
-        limit = min(archive.size, offset + LISTING_BYTES, archive.size if stop is None else stop & -BLOCKSIZE)
-        offset = offset if offset == stop else scan(pread, offset, limit, count, found, kept=kept)
+        offset = scan(pread, offset, min(archive.size, offset + LISTING_BYTES), count, found, kept=kept)
     if names:
         return Listing(offset, defaults, *split_names(names), offsets, sizes, kept=kept)
-    if offset == stop:
-        return Listing(None, defaults)
     if is_end(archive, offset):
-        if stop is not None:
-            raise _misplaced(archive, offset, stop)
         check_end(archive, offset)
         return Listing(None, defaults)
-    header = read_header(archive, offset, defaults)
-    if stop is not None and header.end > stop:
-        raise _misplaced(archive, offset, stop)
-    return listing_of(archive, header)
+    return listing_of(archive, read_header(archive, offset, defaults))
 
 
 def listings_of(archive: Archive) -> Iterator[Listing]:
     """All listings of an archive that can be read in any order."""
     listing = Listing(0, {})
     while listing.end is not None:
-        yield (listing := read_listing(archive, archive.pread, listing.end, listing.defaults, 256))
+        yield (listing := read_listing(archive, archive.pread, listing, 256))

@@ -166,17 +166,17 @@ class Known:
         # Whether all its samples have been found whole.
         self.is_checked = False
 
-    def listings(self, shard: _TarShard, start: int, stop: int | None) -> Iterator[Listing]:
-        """The listings of `shard` between two offsets: from memory, or else read when they are asked for."""
-        listing = Listing(start, {})
-        while (offset := listing.end) is not None and offset != stop:
+    def listings(self, shard: _TarShard) -> Iterator[Listing]:
+        """The listings of `shard`: from memory, or else read when they are asked for."""
+        listing = Listing(0, {})
+        while (offset := listing.end) is not None:
             if packed := self._listings.get(offset):
                 listing = Listing(*marshal.loads(packed))
             else:
-                is_long = offset - start >= _LONG_AFTER_BYTES
+                is_long = offset >= _LONG_AFTER_BYTES
                 count = _LONG_LISTING_MEMBERS if is_long else LISTING_MEMBERS
                 with shard.unchecked() as pread:
-                    listing = read_listing(shard, pread, offset, listing.defaults, count, stop, {} if is_long else None)
+                    listing = read_listing(shard, pread, listing, count, {} if is_long else None)
                 # Without `kept`, the last field.
                 fields: Any = listing[:-1]
                 if self._budget and self._budget.admits(len(data := marshal.dumps(fields, 2))):
@@ -185,7 +185,7 @@ class Known:
 
 
 class ReadHistory:
-    """Remembers local shards, so that later passes read no headers. Keep one for each pipe and process, unpickled.
+    """Remembers local shards, so that later passes read no headers.
 
     Once full it keeps what it has: epochs go in circles, so eviction would lose it all.
     """
@@ -194,8 +194,8 @@ class ReadHistory:
         self._shards: dict[object, Known] = {}
         self._budget = _Budget()
 
-    def of(self, shard: _TarShard, start: int, stop: int | None) -> Known:
-        version = (shard.location, shard.stamp, shard.changed_ns, start, stop)
+    def of(self, shard: _TarShard) -> Known:
+        version = (shard.location, shard.stamp, shard.changed_ns)
         is_settled = abs(time.time() - shard.modified_ns / 1e9) >= SETTLE_SECONDS
         if version not in self._shards and is_settled and self._budget.admits(len(shard.location)):
             self._shards[version] = Known(self._budget)

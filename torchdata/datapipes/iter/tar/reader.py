@@ -92,7 +92,7 @@ def _gathered(listings: Iterable[Listing]) -> Iterator[Listing]:
 
 
 class Shard:
-    """One archive's stream, of which the bytes from `start` to `stop` are to be read.
+    """One archive's stream.
 
     `mode` is the compression to insist on, if any, as a value of `MODE_NAMES`. With `on_skip`, damage ends the archive
     with a warning and a call of `on_skip`. With `eager`, no member is given out before all its bytes are there. With
@@ -109,15 +109,13 @@ class Shard:
         on_skip: Callable[[], None] | None = None,
         eager: bool = False,
         gather: bool = False,
-        start: int = 0,
-        stop: int | None = None,
     ) -> None:
-        self._path, self._stream, self._start, self._stop = shown(path), stream, start, stop
+        self._path, self._stream = shown(path), stream
         self._mode, self._on_skip, self._eager, self._gather = mode, on_skip, eager, gather
         self._take(stream)
-        self.info = ShardInfo(path, history.of(self._local, start, stop) if history and self._local else None)
+        self.info = ShardInfo(path, history.of(self._local) if history and self._local else None)
         # How far the file has been read, as it is stored. That depends on neither timing nor the cache.
-        self.position = start
+        self.position = 0
         # False once it is known that a reader cannot start at every member.
         self.is_seekable = not gather
         # How far a scan has come in the uncompressed archive.
@@ -129,7 +127,7 @@ class Shard:
             file = file.file_obj
         self._file = file
         self._local = local = local_shard(self._path, file)
-        self._read_ahead = local and ReadAhead(local.descriptor(), min(local.size, self._stop or local.size))
+        self._read_ahead = local and ReadAhead(local.descriptor(), local.size)
         # The file's size. It is `sys.maxsize` if its store does not tell, and None for a stream of unknown origin.
         self.size = local.size if local else None
         # Where the archive begins in the stream, if that can seek.
@@ -167,14 +165,12 @@ class Shard:
                     return streamed, ()
                 listing = listing_of(streamed, Header(first, opened.offset, dict(opened.pax_headers or {})))
                 return streamed, chain([listing], streamed.listings(listing))
-        archive = self._local or self._streamed()
-        if self._start == 0 and self._stop != 0:
-            archive = self._unpacked(archive)
+        archive = self._unpacked(self._local or self._streamed())
         if isinstance(archive, _TarShard):
-            return archive, self._followed(self.info.known.listings(archive, self._start, self._stop))
+            return archive, self._followed(self.info.known.listings(archive))
         if self._gather:
             return (copy := CopiedArchive(archive)), listings_of(copy)
-        listings = archive.listings(Listing(self._start, {}))
+        listings = archive.listings(Listing(0, {}))
         return archive, self._followed(listings) if self.is_seekable else listings
 
     def _followed(self, listings: Iterable[Listing]) -> Iterator[Listing]:
@@ -196,8 +192,6 @@ class Shard:
                 "Open files with open_files(mode='b')."
             )
         self._origin = file.tell() if can_seek(file) else None
-        if self._start:
-            file.seek(self._start)
         # `read1` gives what is at hand, where a large `read` would wait for more, and lose it all if the stream fails.
         # But one from a base class would bypass what a subclass does in `read`.
         owner = next((cls for cls in type(file).__mro__ if "read" in vars(cls)), object)
@@ -206,7 +200,7 @@ class Shard:
             self.size = sys.maxsize if source.size is None else source.size
         read, ahead = file.read1 if has_read1 else file.read, _BUFFER_BYTES if has_read1 or source else 0
         # Full buffers from a source, so that `position` does not depend on how the bytes happen to arrive.
-        return StreamedArchive(self._path, read, self._start, self._stop, ahead=ahead, fills=bool(source))
+        return StreamedArchive(self._path, read, ahead=ahead, fills=bool(source))
 
     def _unpacked(self, stored: _TarShard | StreamedArchive) -> _TarShard | StreamedArchive:
         """`stored` without its compression, if it has one. A file of another known format is refused by name."""
@@ -218,8 +212,6 @@ class Shard:
             return data
 
         if compression := compression_of_tar(head):
-            if self._stop is not None:
-                raise unreadable(path, 0, "it is compressed, so it cannot be read in parts. Index it again.")
             self.is_seekable = False
             chunks = unpack(SimpleNamespace(read=read), compression, path)
             archive = StreamedArchive(
@@ -238,8 +230,6 @@ class Shard:
 
     def _link_targets(self, archive: Archive) -> tuple[Archive, dict[int | None, Listing | None] | None]:
         """An archive in which the targets of the links can be read, and where they are, if there is such a one."""
-        if self._start or self._stop is not None:
-            raise unreadable(self._path, self._start, "it has links, so it cannot be read in parts. Index it again.")
         if not isinstance(archive, StreamedArchive):
             return archive, link_targets(archive)
         # The targets have gone by, so the archive is read again from its start.

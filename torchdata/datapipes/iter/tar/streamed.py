@@ -36,20 +36,14 @@ PAGE_BYTES = 1 << 20
 
 
 class SourceFile:
-    """A `ByteSource` up to `stop` as a file that is read forwards. Closing it leaves the source open."""
+    """A `ByteSource` as a file that is read forwards. Closing it leaves the source open."""
 
-    def __init__(self, source: ByteSource, stop: int | None = None) -> None:
-        self.byte_source, self._stop = source, sys.maxsize if stop is None else stop
-        self._position = 0
-
-    def seek(self, position: int) -> None:
-        self._position = position
+    def __init__(self, source: ByteSource) -> None:
+        self.byte_source, self._position = source, 0
 
     def read(self, size: int) -> bytes:
-        if not size:
-            return b""
-        self.byte_source.will_need(self._position, min(_ANNOUNCED_BYTES, self._stop - self._position))
-        data = self.byte_source.pread(size, self._position)
+        self.byte_source.will_need(self._position, _ANNOUNCED_BYTES)
+        data = self.byte_source.pread(size, self._position) if size else b""
         self._position += len(data)
         return data
 
@@ -61,23 +55,14 @@ class StreamedArchive:
     """Reads by position, where no read starts before the previous one.
 
     `read(size)` gives the stream's next bytes, more or fewer than `size`, and none only at its end. It is asked for
-    `ahead` bytes more than are needed, but for none past `stop`. With `fills`, it is asked until those have all come.
+    `ahead` bytes more than are needed. With `fills`, it is asked until those have all come.
     """
 
     def __init__(
-        self,
-        path: str,
-        read: Callable[[int], Any],
-        position: int = 0,
-        stop: int | None = None,
-        *,
-        ahead: int = 0,
-        fills: bool = False,
+        self, path: str, read: Callable[[int], Any], position: int = 0, ahead: int = 0, fills: bool = False
     ) -> None:
-        self.path = path
-        self.size = sys.maxsize if stop is None else stop
-        self._read, self._stop = read, stop
-        self._ahead, self._fills = ahead, fills
+        self.path, self.size = path, sys.maxsize
+        self._read, self._ahead, self._fills = read, ahead, fills
         self._buffer = b""
         # Where the stream is, which is the end of the buffer.
         self._position = position
@@ -88,7 +73,7 @@ class StreamedArchive:
         wanted = end + self._ahead
         try:
             while self._position < min(wanted if self._fills else end, self.size):
-                chunk = self._read(min(wanted, self.size, self._position + _MAX_READ_BYTES) - self._position)
+                chunk = self._read(min(wanted, self._position + _MAX_READ_BYTES) - self._position)
                 if not len(chunk):
                     self.size = self._position
                 elif self._position + len(chunk) > offset:
@@ -127,7 +112,7 @@ class StreamedArchive:
         """The listings after `listing`: of all members in the buffer, with their contents, or else of one member."""
         while (offset := listing.end) is not None:
             ready = None if listing.defaults else self._buffered_listing(offset)
-            yield (listing := ready or read_listing(self, self.pread, offset, listing.defaults, 1, self._stop))
+            yield (listing := ready or read_listing(self, self.pread, listing, 1))
 
     def _buffered_listing(self, offset: int) -> Listing | None:
         buffer, base = self._buffer, self._position - len(self._buffer)
