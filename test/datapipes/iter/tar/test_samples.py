@@ -183,6 +183,15 @@ def test_folders_named_like_meta_mean_what_they_do_to_webdataset(tmp_path, read)
     assert len(list(opened([path]).load_from_tar())) == len(names)
 
 
+def test_a_written_sample_is_never_taken_for_metadata(tmp_path):
+    webdataset = pytest.importorskip("webdataset.tariterators")
+    samples = IterableWrapper([{"__key__": "__background__/1", ".cls": 1}, {"__key__": "__a", ".b__": b""}])
+    (path,) = samples.save_to_shards(str(tmp_path / "{}.tar"))
+    assert layout(read_apart([path])) == [(f"{path}/__background__/1", ".cls"), (f"{path}/__a", ".b__")]
+    with open(path, "rb") as file:
+        assert len(list(webdataset.tar_file_iterator(file))) == 2
+
+
 def test_a_shard_is_checked_until_it_has_been_read_whole_and_again_once_it_changes(tmp_path):
     settle(path := write_tar(tmp_path / "0.tar", PAIRS))
     pipe = opened([path]).load_from_tar()

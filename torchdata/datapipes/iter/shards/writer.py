@@ -27,7 +27,7 @@ from torchdata.datapipes.iter.shards.format import Count, Scan
 from torchdata.datapipes.iter.shards.index import ShardIndex, crc32, index_location, keys_location
 from torchdata.datapipes.iter.shards.indexing import save_index
 from torchdata.datapipes.iter.shards.locations import is_http, is_local
-from torchdata.datapipes.iter.tar.headers import MAX_NAME_CHARACTERS
+from torchdata.datapipes.iter.tar.headers import MAX_NAME_CHARACTERS, is_meta_name
 from torchdata.datapipes.utils.arguments import as_bound
 from torchdata.datapipes.utils.encoding import encode_sample, is_metadata
 from torchdata.datapipes.utils.extensions import COMPRESSION_OF_EXTENSION, Handlers, checked_handlers
@@ -84,7 +84,8 @@ def _members_of(fields: Mapping[str, Any]) -> dict[str, bytes]:
 def _blocks_of(stem: str, members: dict[str, bytes]) -> list[bytes]:
     blocks: list[bytes] = []
     for extension, data in members.items():
-        info = tarfile.TarInfo(stem + extension)
+        # Readers pass over a top folder named like `__meta__`, unless "./" comes before it.
+        info = tarfile.TarInfo(f"./{name}" if is_meta_name(name := stem + extension) else name)
         if len(info.name) > MAX_NAME_CHARACTERS:
             raise ValueError(
                 f"The name {info.name[:80]!r}... has more than {MAX_NAME_CHARACTERS} characters. Shorten its key."

@@ -29,7 +29,7 @@ _PAX_TYPES = (tarfile.XHDTYPE, tarfile.XGLTYPE, tarfile.SOLARIS_XHDTYPE)  # type
 _PAX_RECORD = re.compile(rb"(\d{1,20}) [^=]+=")
 _DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 # The webdataset library passes over a top folder or file named like `__meta__`, but not over `./__meta__`.
-_is_metadata = re.compile(r"__[^/]*__(/|$)").match
+is_meta_name = re.compile(r"__[^/]*__(/|$)").match
 # The keywords of a global PAX header that change how later members are found or named.
 _LASTING_KEYWORDS = ("path", "size", "hdrcharset")
 
@@ -104,7 +104,7 @@ def split_names(names: list[str]) -> tuple[list[str], list[str]]:
     last_folder = prefix = ""
     for name in names:
         cut = name.find(".")
-        if has_metadata and _is_metadata(name):
+        if has_metadata and is_meta_name(name):
             cut = len(name := normalized(name))
         elif cut <= 0 or "/" in name or "\\" in name:
             folder, _, file = name.rpartition("/")
