@@ -19,9 +19,14 @@ from pathlib import Path
 from time import perf_counter, sleep
 from typing import Any, NamedTuple
 
-from torchdata.dataloader2 import DataLoader2, MultiProcessingReadingService
-from torchdata.datapipes.iter import IterableWrapper, TarSamples
-from torchdata.datapipes.iter.shards.index import index_location
+import numpy
+
+from torchdata.dataloader2 import DataLoader2
+from torchdata.datapipes.iter import TarSamples
+from torchdata.datapipes.iter.seeking.source import Plan
+from torchdata.datapipes.iter.shards.count_files import summary_bytes
+from torchdata.datapipes.iter.shards.format import Count
+from torchdata.datapipes.iter.shards.index import ShardIndex, index_location
 from torchdata.datapipes.iter.shards.tar_format import TarFormat
 
 BATCH = 64
@@ -31,13 +36,9 @@ _FORK = multiprocessing.get_context("fork")
 
 class Setting(NamedTuple):
     folder: Path
-    # Divides the number of samples in a shard, and the buffer.
+    # Divides the number of samples in a shard.
     shrink: int
     misses: list[str]
-
-    @property
-    def buffer_size(self) -> int:
-        return 1000 // self.shrink
 
     def aim(self, holds: bool, miss: str) -> None:
         if not holds and self.shrink == 1:
@@ -122,54 +123,58 @@ def _served(file_at: Callable[[str], Path], latency: float) -> Iterator[Store]:
             process.join()
 
 
-def _share(pipe: TarSamples, cuts: list[list[int]], share: int) -> TarSamples:
-    pipe = copy.deepcopy(pipe)
-    pipe.apply_sharding(len(cuts[-1]), share)
-    pipe.seek(0, 0, cuts)
-    return pipe
+def _planned(pipe: TarSamples, cuts: list[list[int]]) -> Plan:
+    """The plan of the last layout. `cuts` has a row for each layout: the samples that its workers have consumed."""
+    plan = pipe.plan(0, len(cuts[0]), None)
+    for row, following in itertools.pairwise(cuts):
+        plan = pipe.divide_rest(plan, [(count,) for count in row], len(following))
+    return plan
+
+
+def _share(pipe: TarSamples, plan: Plan, worker: int) -> Iterator[dict[str, Any]]:
+    """One worker's samples. It reads a copy of the pipe, and so has no index yet."""
+    return (sample for _, sample in copy.deepcopy(pipe).read(plan, worker, (0,)))
 
 
 def _corpus(setting: Setting) -> tuple[Path, int, int]:
-    """The folder of 20 shards of 8 KB samples, and their samples and bytes in all."""
+    """The folder of 20 shards of 30 KB samples, and their samples and bytes in all."""
     folder, count, rng = setting.folder / "corpus", 3000 // setting.shrink, random.Random(0)
     if not folder.exists():
         folder.mkdir()
         for shard in range(20):
-            sizes = (rng.randrange(4_000, 12_000) for _ in range(count))
+            sizes = (rng.randrange(20_000, 40_000) for _ in range(count))
             _write_shard(folder / f"{shard}.tar", range(shard * count, (shard + 1) * count), sizes)
     return folder, 20 * count, sum(path.stat().st_size for path in folder.glob("*.tar"))
 
 
 def fetched(setting: Setting) -> Iterator[str]:
     folder, total, size = _corpus(setting)
-    yield "| Ranks x workers | Fetched in an epoch, in times the data |\n|---|--:|"
+    yield "| Workers on all ranks | Fetched in an epoch, in times the data |\n|---|--:|"
     with _served(folder.joinpath, 0) as store:
-        pipe = TarSamples(store.url + "/{0..19}.tar", shuffle=True, buffer_size=setting.buffer_size)
-        for before, shares in (0, 1), (0, 7), (0, 64), (0, 512 // setting.shrink), (8, max(64 // setting.shrink, 3)):
+        pipe = TarSamples(store.url + "/{0..19}.tar", shuffle=True)
+        for before, workers in (0, 1), (0, max(64 // setting.shrink, 2)), (8, max(64 // setting.shrink, 3)):
             # With two layouts, the first has delivered 90%. What it had fetched beyond that is left out.
             cuts = [[total * 9 // 10 // before] * before] if before else []
-            done = [itertools.islice(_share(pipe, [[0] * before], share), cuts[0][0]) for share in range(before)]
+            done = (itertools.islice(_share(pipe, _planned(pipe, cuts), n), cuts[0][0]) for n in range(before))
             found = [_number_of(each) for samples in done for each in samples]
-            del done
             store.take_bytes_sent()
-            cuts, earlier = [*cuts, [0] * shares], len(found) / total
-            found += [_number_of(each) for share in range(shares) for each in _share(pipe, cuts, share)]
+            plan, earlier = _planned(pipe, [*cuts, [0] * workers]), len(found) / total
+            found += [_number_of(each) for worker in range(workers) for each in _share(pipe, plan, worker)]
             _require(sorted(found) == list(range(total)))
             ratio = earlier + store.take_bytes_sent() / size
-            setting.aim(ratio <= 1.1, f"{shares} shares fetch {ratio:.2f} times the data")
-            yield f"| {f'{before}, and from 90% on {shares}' if before else shares} | {ratio:.3f} |"
+            setting.aim(ratio <= 1.1, f"{workers} workers fetch {ratio:.2f} times the data")
+            yield f"| {f'{before}, and from 90% on {workers}' if before else workers} | {ratio:.3f} |"
 
 
 def _loader(pipe: Any, workers: int) -> Any:
-    service = MultiProcessingReadingService(workers, multiprocessing_context="fork")
-    return DataLoader2(pipe.map(_number_of).batch(BATCH), reading_service=service, save_graph=False)
+    return DataLoader2(pipe.map(_number_of).batch(BATCH), num_workers=workers)
 
 
 def resuming(setting: Setting) -> Iterator[str]:
     folder, total, size = _corpus(setting)
     yield "| Stopped at | Workers | Fetched for the rest, of the data | First batch | State |\n|---|---|--:|--:|--:|"
     with _served(folder.joinpath, _LATENCY_SECONDS) as store:
-        pipe = TarSamples(store.url + "/{0..19}.tar", shuffle=True, buffer_size=setting.buffer_size)
+        pipe = TarSamples(store.url + "/{0..19}.tar", shuffle=True)
         stops, done = [], list[int]()
         with _loader(pipe, 2) as loader:
             loader.seed(0)
@@ -192,63 +197,61 @@ def resuming(setting: Setting) -> Iterator[str]:
             yield f"| {percent}% | 2, then {workers} | {share:.0%} | {seconds:.2f} s | {state_bytes / 1000:.1f} KB |"
 
 
-def _distinct_labels(pipe: Any, label_size: int, seeds: int) -> float:
-    counts = []
-    with DataLoader2[Any](pipe.map(_number_of).batch(BATCH, drop_last=True)) as loader:
-        for seed in range(seeds):
-            loader.seed(seed)
-            counts += [len({number // label_size for number in batch}) for batch in loader]
-    return statistics.mean(counts)
+def _counts_file(setting: Setting, shards: int, count: Count) -> tuple[str, Path]:
+    """A pattern for so many equal shards, and the summary that the `index` command would write for them."""
+    path = setting.folder / "counts.json"
+    path.write_bytes(summary_bytes({f"{number:06}.tar": count for number in range(shards)}))
+    return f"{{000000..{shards - 1:06}}}.tar", path
 
 
 def mixing(setting: Setting) -> Iterator[str]:
-    yield f"| Samples in a shard | In a label | Labels in a batch of {BATCH} | The chain |\n|--:|--:|--:|--:|"
-    total = 40_000 // setting.shrink
-    for shard_size, label_size in (20, 20), (100, 100), (1000, 1000), (10_000, 1300), (10_000, 200):
-        if not (folder := setting.folder / f"sorted-{shard_size}").exists():
-            folder.mkdir()
-            for start in range(0, total, shard_size):
-                numbers = range(start, min(start + shard_size, total))
-                _write_shard(folder / f"{start:06}.tar", numbers, itertools.repeat(0))
-        paths = IterableWrapper(sorted(map(str, folder.glob("*.tar"))))
-        chain = paths.shuffle().open_files("b").load_from_tar().webdataset().shuffle(buffer_size=setting.buffer_size)
-        source = TarSamples(folder, shuffle=True, buffer_size=setting.buffer_size)
-        ours, theirs = (_distinct_labels(pipe, label_size, seeds=2) for pipe in (source, chain))
-        setting.aim(ours >= theirs, f"shards of {shard_size} samples mix worse than in the chain")
-        yield f"| {shard_size:,} | {label_size:,} | {ours:.1f} | {theirs:.1f} |"
+    """Only the order is computed. The samples have 110 kB, and their 1,000 labels are sorted."""
+    yield f"| Sorted shards, on 8 ranks of 8 workers | Labels in a batch of {BATCH}, of 62 |\n|---|--:|"
+    for shards, count, unit in (1024, 1250, 1), (100_000 // setting.shrink, 10_000, 1), (1024, 1250, 0):
+        pattern, counts = _counts_file(setting, shards, Count(count, count * 110_000, unit))
+        pipe = TarSamples(f"{setting.folder}/{pattern}", shuffle=True, counts=counts)
+        plan, labels = pipe.plan(0, 64, None), list[int]()
+        for worker in range(0, 64, setting.shrink):
+            samples = itertools.chain.from_iterable(pipe.rounds(plan, worker, 0))
+            batches = numpy.fromiter(samples, int, 100 * BATCH).reshape(-1, BATCH) * 1000 // (shards * count)
+            labels += (len(set(batch)) for batch in batches.tolist())
+        setting.aim(statistics.mean(labels) >= 56 or not unit, f"{shards} shards mix badly")
+        yield f"| {shards:,} of {count:,} samples{'' if unit else ', compressed'} | {statistics.mean(labels):.1f} |"
 
 
 def starting(setting: Setting) -> Iterator[str]:
-    shards, count, shares = 100_000 // setting.shrink, 10_000 // setting.shrink, 8192
-    shard = setting.folder / "any.tar"
-    _write_shard(shard, range(count), itertools.repeat(100))
-    counts = {f"train-{number:06}.tar": count for number in range(shards)}
-    rng, length = random.Random(0), shards * count // shares
-    late = [length * 9 // 10 + rng.randrange(length // 100 + 1) for _ in range(shares)]
-    cases = {
-        "A fresh epoch": [[0] * shares],
-        "Resuming at 90%": [late],
-        "After three changes of layout": [late, [1] * 4096, [2] * 6000, [0] * shares],
-    }
-    yield f"| {shards:,} shards of {count:,} samples, {shares:,} workers | First sample | Memory |\n|---|--:|--:|"
+    shards, count, workers = 100_000 // setting.shrink, 10_000 // setting.shrink, 8192 // setting.shrink
+    shard, rng = setting.folder / "any.tar", random.Random(0)
+    _write_shard(shard, range(count), itertools.repeat(8000))
+    index = Path(index_location(str(shard)))
+    pattern, counts = _counts_file(setting, shards, ShardIndex.from_bytes(index.read_bytes(), "").count)
+    layouts = [workers, *(rng.randint(workers // 2, workers) for _ in range(29)), workers]
+    cuts = [[rng.randrange(shards * count // workers // 30) for _ in range(size)] for size in layouts]
+    yield f"| {shards:,} shards of {count:,} samples, {workers:,} workers | First sample | Memory | State |"
+    yield "|---|--:|--:|--:|"
     # Every name leads to the same shard.
-    with _served(lambda name: Path(index_location(str(shard))) if name.endswith(".idx") else shard, 0) as store:
+    with _served(lambda name: {".idx": index, "json": counts}.get(name[-4:], shard), 0) as store:
 
-        def first_sample(cuts: list[list[int]]) -> None:
-            pipe = TarSamples(f"{store.url}/train-{{000000..{shards - 1:06}}}.tar", shuffle=True, counts=counts)
-            next(iter(_share(pickle.loads(pickle.dumps(pipe)), cuts, 5000)))
+        def first_sample(saved: Plan | None, cursors: list[tuple[int]]) -> None:
+            pipe = TarSamples(f"{store.url}/{pattern}", shuffle=True)
+            plan = pipe.plan(0, workers, None) if saved is None else pipe.divide_rest(saved, cursors, workers)
+            next(_share(pipe, plan, workers // 2))
 
-        for name, cuts in cases.items():
-            start = perf_counter()
-            first_sample(cuts)
+        saved = _planned(TarSamples(f"{store.url}/{pattern}", shuffle=True), cuts[:-1])
+        for name, plan, row in ("A fresh epoch", None, []), ("After 30 changes of layout", saved, cuts[-2]):
+            start, cursors = perf_counter(), [(count,) for count in row]
+            first_sample(plan, cursors)
             seconds = perf_counter() - start
             # Apart, because tracing slows it down.
+            store.take_bytes_sent()
             tracemalloc.start()
-            first_sample(cuts)
+            first_sample(plan, cursors)
             megabytes = tracemalloc.get_traced_memory()[1] / 1e6
             tracemalloc.stop()
-            setting.aim(seconds < 2 and megabytes < 100, f"{name.lower()} takes over 2 s or 100 MB")
-            yield f"| {name} | {seconds:.2f} s | {megabytes:.0f} MB |"
+            # Uncompressed. All else in a state takes about a kilobyte.
+            state = len(pickle.dumps((plan, cursors))) / 1e6
+            setting.aim(seconds < 2 and megabytes < 100 and state < 1, f"{name.lower()} is over 2 s, 100 MB or 1 MB")
+            yield f"| {name} | {seconds:.2f} s | {megabytes:.0f} MB | {f'{state:.2f} MB' if plan else ''} |"
 
 
 def main() -> int:

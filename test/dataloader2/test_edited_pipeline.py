@@ -138,9 +138,8 @@ def test_the_state_holds_no_code_and_no_credential():
     list(loader := make())
     state, _ = saved_after(1, loader)
     assert not any(word in unpacked(state) for word in (b"SECRET", b"augment", b"host"))
-    (loader := make()).load_state_dict(state)
     with pytest.raises(ValueError, match=r"fn.url had changed.*may be a credential"):
-        iter(loader)
+        make().load_state_dict(state)
 
 
 class Bomb:
@@ -178,9 +177,10 @@ def test_loading_runs_no_code(tmp_path):
     ):
         with pytest.raises(ValueError, match="damaged"):
             own(pipe).load_state_dict({**state, **edit})
-    (loader := own(pipe)).load_state_dict(state)
     with pytest.raises(ValueError, match="was not saved"):
-        iter(loader)
+        own(pipe).load_state_dict(state)
+    (loader := own(pipe)).load_state_dict(state, restart_epoch=True)
+    assert len(list(loader)) == 5
     assert not path.exists()
 
 

@@ -281,9 +281,8 @@ def test_a_state_dict_that_answers_only_once_the_pipe_has_run(service):
 )
 def test_a_value_that_could_not_be_saved_is_refused(pipe, words):
     list(loader := DataLoader2(pipe))
-    (resumed := DataLoader2(pipe)).load_state_dict(loader.state_dict())
     with pytest.raises(ValueError, match=words):
-        iter(resumed)
+        DataLoader2(pipe).load_state_dict(loader.state_dict())
 
 
 @pytest.mark.parametrize("service", [None, workers()])

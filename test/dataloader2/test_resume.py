@@ -394,8 +394,8 @@ def test_a_filter_that_shares_a_generator_with_the_loop_is_refused(seed):
 
 def test_a_change_too_large_to_save_is_refused_until_the_epoch_is_restarted():
     list(loader := DataLoader2(pipe := Rotating(400_000).header(3)))
-    (restored := DataLoader2(pipe)).load_state_dict(loader.state_dict())
+    restored = DataLoader2(pipe)
     with pytest.raises(ValueError, match=r"Rotating\.order had changed.*1 MiB.*restart_epoch=True"):
-        iter(restored)
+        restored.load_state_dict(loader.state_dict())
     restored.load_state_dict(loader.state_dict(), restart_epoch=True)
     assert len(list(restored)) == 3

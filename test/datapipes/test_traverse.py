@@ -193,6 +193,11 @@ class TestEdges:
         with load(pipe.sharding_filter(), 2, method) as loader:
             assert sorted(loader) == list(range(100))
 
+    def test_workers_get_each_item_once_from_a_pipe_that_a_stages_function_reads(self):
+        source = IterableWrapper(range(100)).shuffle()
+        with load(IterableWrapper([0]).flatmap(lambda _: source).sharding_filter()) as loader:
+            assert sorted(loader) == sorted(loader) == list(range(100))
+
     def test_own_slots_are_no_edges(self):
         pipe = SlottedNode()
         pipe.hidden = Node()

@@ -135,7 +135,7 @@ class Carry:
             is_gone = owner is None or (path[-1] == DECLARED and not declares_state(owner))
             if value is None or is_gone:
                 if not may_lose and matters(path, value) and (value is None or value != self._first.get(path)):
-                    raise _lost(path, is_saved=value is not None)
+                    raise lost(path, is_saved=value is not None)
             elif path[-1] != DECLARED:
                 _assign(owner, path[-1], values.decode(value, _parts(owner).get(path[-1])))
             elif value != _NONE:
@@ -200,7 +200,7 @@ def _comparable(table: Any, encoded: Encoded) -> Any:
     return len(table), list(table[:: len(table) // _SAMPLE + 1] if is_indexed else itertools.islice(entries, _SAMPLE))
 
 
-def _lost(path: Path, is_saved: bool) -> ValueError:
+def lost(path: Path, is_saved: bool) -> ValueError:
     if is_saved:
         reason = "is no longer in the pipeline"
     elif path[-1] == DECLARED:

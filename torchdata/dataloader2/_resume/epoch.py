@@ -111,8 +111,8 @@ class Epoch:
             if (memory := self._saved.main.memory) and memory.is_changed and memory.changes is not None:
                 self._main.carry.restore(memory.changes)
         for relay in run.relays:
-            if relay.pipe is peers.lockstep and peers.size > 1:
-                self._lockstep = lockstep = relay.pipe
+            if (lockstep := peers.lockstep) is not None and relay.pipe is lockstep and peers.size > 1:
+                self._lockstep = lockstep
                 # Ranks pass items to each other, so the loader's count is not the graph's.
                 own.add(counters.ITEMS, counter := Counter(self._taken))
                 items = own.latched(counter.counted(items))
@@ -223,7 +223,7 @@ class Epoch:
         if count == self.resumed_at:
             return self._saved
         counts = self._read()
-        ranks = (self._record(counts, count),)
+        ranks: tuple[RankRecord, ...] = (self._record(counts, count),)
         if self._lockstep is not None:
             ranks = self._lockstep.records_at(counts.pop(counters.RANKS), count, ranks[0], asks_ranks)
         workers: tuple[Progress, ...] = ()

@@ -4,7 +4,7 @@ from typing import Any
 
 from torchdata.dataloader2._blueprint import Blueprint
 from torchdata.dataloader2._resume import RESTART_HINT, logger, outline
-from torchdata.dataloader2._resume.carry import DECLARED, Changes, described, matters
+from torchdata.dataloader2._resume.carry import DECLARED, Changes, described, lost, matters
 from torchdata.dataloader2._resume.peers import unpack
 from torchdata.dataloader2._resume.records import (
     FINISHED,
@@ -119,10 +119,13 @@ class Fitting:
 
     def _own_origin(self, origin: Origin) -> Origin:
         """What earlier epochs have left in this rank's processes, from the saver's `origin`."""
-        if self._is_own:
-            return origin
         if self._told is not None:
-            return self._told.origin._replace(plans=origin.plans)
+            origin = self._told.origin._replace(plans=origin.plans)
+        for changes in () if self._restarts or origin.may_lose else origin.changes:
+            for path in (path for path, value in changes.items() if value is None and matters(path, None)):
+                raise lost(path, is_saved=False)
+        if self._is_own or self._told is not None:
+            return origin
         then, workers = self._saved.layout.workers, self._layout.workers
         main, *children = origin.changes or [Changes()]
         first = children[0] if children else {}
@@ -132,15 +135,15 @@ class Fitting:
             path: value for path, value in first.items() if all(each.get(path) == value for each in children[:then])
         }
         changes = (main, *[kept] * workers, *children[then:]) if fits else ()
-        lost = {
+        names = {
             described(path)
             for process, each in enumerate(origin.changes)
             for path, value in each.items()
             if matters(path, value) and not (fits and (path in kept or not 0 < process <= then))
         }
-        lost |= {"the stages that a reset function has added" for past in origin.history if not past.caches}
-        if lost and not (self._restarts or self._fast_forward):
-            raise self._lost(sorted(lost), "in earlier epochs")
+        names |= {"the stages that a reset function has added" for past in origin.history if not past.caches}
+        if names and not (self._restarts or self._fast_forward):
+            raise self._lost(sorted(names), "in earlier epochs")
         return Origin((), changes, self._for_all(next(filter(None, origin.plans), {})))
 
     def _lost(self, names: Any, when: str) -> ValueError:

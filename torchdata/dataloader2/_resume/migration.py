@@ -66,7 +66,7 @@ class OldState:
         job, place = (entry["rank"], entry["world_size"]), self._fields["layout"]
         if self._is_first_format:
             place = (*place, *(job if place[1] else (0, 1)), True)
-        self._layout = Layout(*place, *job)
+        self._layout = Layout._make([*place, *job])
 
     def read(self, graph: Blueprint) -> Checkpoint:
         self._graph, fields = graph.graph, self._fields
@@ -89,7 +89,7 @@ class OldState:
         return from_plain(Checkpoint, to_plain(checkpoint))
 
     def _seeds(self, stored: Any, is_legacy: bool) -> EpochSeeds:
-        generator, is_seeded, shared, run = (*stored, None)[:4]
+        generator, is_seeded, shared, run = _padded(stored, 4, None)
         return EpochSeeds(
             generator, is_seeded, bool(is_seeded and run and run[1]), shared, "global" if is_legacy else "copy"
         )
@@ -118,7 +118,7 @@ class OldState:
         return (*[in_workers] * (layout.workers + 1), in_dispatcher) if in_workers or in_dispatcher else ()
 
     def _position(self, stored: Any, run: Any, own_outline: Outline) -> Position:
-        origin, items, main, workers, cuts, shares = (*stored, (), ())[:6]
+        origin, items, main, workers, cuts, shares = _padded(stored, 6, ())
         layout, origin, main = self._layout, self._origin(origin), _progress(*main)
         if self._is_first_format:
             # Where the workers did the replay, the main process's count was left at 0.
@@ -168,6 +168,11 @@ class OldState:
                 f"saved, the rest of this epoch misses or repeats samples: pass `restart_epoch=True`.",
                 stacklevel=4,
             )
+
+
+def _padded(stored: Any, length: int, default: Any) -> Any:
+    """Format 2 added fields to the ends of the tuples of format 1."""
+    return (*stored, *[default] * (length - len(stored)))
 
 
 def _settings(source: Any, fingerprint: dict[str, Any] | None) -> dict[str, Any]:

@@ -49,7 +49,7 @@ class Peers:
 
     def __init__(self, datapipe: Any, service: Any, stored: Callable[[Position], Position]) -> None:
         self._service, self._stored = ranked_member(service), stored
-        self._group: Any = self._service and self._service.group
+        self._group: Any = vars(self._service)["group"] if self._service else None
         self.lockstep = None if self._service is None else self._service.lockstep
         self.size = 1 if self._service is None else self._group.size
         self.has_memory = self._is_too_large = False

@@ -1,6 +1,11 @@
 """Seeds the random pipes of a graph. The order in which they draw is part of what a seed means."""
 
+import copy
+import functools
+import types
 from collections.abc import Callable
+
+from torch.utils.data.datapipes.iter import IterableWrapper
 
 from torchdata.dataloader2.graph.sharding import is_sharding_point
 from torchdata.dataloader2.graph.utils import breadth_first, depth_first, has_method
@@ -22,7 +27,17 @@ def set_datapipes_seed(datapipes: list[DataPipe], seed_generator: SeedGenerator,
 
 def set_graph_random_seed(datapipe: DataPipe, seed_generator: SeedGenerator) -> DataPipe:
     """Seed the pipes before a sharding point alike in all workers and ranks, and the others differently in each."""
-    _seed(_turns(datapipe, seed_generator))
+    turns = _turns(datapipe, seed_generator)
+    _seed(turns)
+    shared = [pipe for pipe, draw in turns if draw == seed_generator.generate_shared_seed]
+    # A pipe that only a stage's function reads is not in the graph, but all workers must get the same items from it.
+    kinds = (types.FunctionType, functools.partial)
+    functions = [value for pipe in shared for value in vars(pipe).values() if isinstance(value, kinds)]
+    if functions:
+        # A copy, so that the seeds of later epochs do not depend on what the functions refer to.
+        draw = copy.deepcopy(seed_generator).generate_shared_seed
+        hidden = breadth_first(graph_of(IterableWrapper(functions, deepcopy=False)), {id(pipe) for pipe, _ in turns})
+        _seed([(pipe, draw) for pipe in hidden])
     return datapipe
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, ClassVar
 
 from torch.utils.data import IterDataPipe, functional_datapipe
 
@@ -31,7 +31,7 @@ class FullSync(Relay[T_co]):
     """
 
     input_name = "datapipe"
-    _run_state: tuple[str, ...] = (*Relay._run_state, "_group", "_ranks", "_owes_vote")  # type: ignore[misc]
+    _run_state: ClassVar[tuple[str, ...]] = (*Relay._run_state, "_group", "_ranks", "_owes_vote")
     _group: Group | None = None
     _ranks: tuple[int, ...] | None = None
     # Whether the other ranks will wait for this one's vote on another item.

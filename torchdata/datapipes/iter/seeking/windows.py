@@ -113,7 +113,7 @@ class Windows(Seekable[T_co]):
             layout = plan["layouts"][layout_number]
             with closing(source.read(layout["source"], old_worker, (window * layout["size"],))) as pairs:
                 seed = derived_seed(layout["seed"], old_worker, window)
-                samples = itertools.islice(pairs, layout["size"])
+                samples: Iterator[Any] = itertools.islice(pairs, layout["size"])
                 yield from self._window(steps, samples, seed, number, *(done if done[0] else old_done))
             done = (0, 0)
         layout, start = plan["layouts"][-1], max(first - len(inherited), 0)
@@ -154,7 +154,7 @@ class Windows(Seekable[T_co]):
 
 def _progress(plan: Plan, cursors: dict[int, Cursor]) -> tuple[list[list[int]], dict[int, Cursor]]:
     """The windows that are open, and each worker's cursor in the source after its own."""
-    windows, counts = [], {}
+    windows, counts = [], dict[int, Cursor]()
     for worker, (number, delivered, check) in cursors.items():
         inherited = plan["open"][worker :: plan["workers"]]
         own, counts[worker] = number - len(inherited), (0,)
@@ -182,8 +182,8 @@ class _Check:
     def watch(self, items: Iterator[Any], with_lengths: bool) -> Iterator[Any]:
         """Adds to the hash how far the source had been read at each item. A packer depends on the lengths too."""
         for item in items:
-            has_length = with_lengths and isinstance(item, Sized) and getattr(item, "ndim", 1)
-            self.value = ((self.value * 1_000_003 + self._samples + 1) * 8191 + (has_length and len(item))) % _PRIME
+            length = len(item) if with_lengths and isinstance(item, Sized) and getattr(item, "ndim", 1) else 0
+            self.value = ((self.value * 1_000_003 + self._samples + 1) * 8191 + length) % _PRIME
             yield item
 
 

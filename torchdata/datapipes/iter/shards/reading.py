@@ -136,7 +136,7 @@ class RoundReader:
     def _request(self, shard: int, numbers: list[int], stream: _Stream | None) -> _Request:
         future = None
         if self._threads is not None:
-            future = self._threads.submit(self._read, shard, numbers, stream, stream and stream.busy)
+            future = self._threads.submit(self._read, shard, numbers, stream, None if stream is None else stream.busy)
             if stream is not None:
                 stream.busy = future
         return _Request(shard, numbers, stream, future)

@@ -41,7 +41,7 @@ class _ShardTable:
     def __setstate__(self, state: Any) -> None:
         self._state = state
         # The first stored tables had two columns, and did not say so.
-        packed, length, self._names_digest, width = (*state, 2)[:4]
+        (packed, length, self._names_digest), width = state[:3], state[3] if len(state) > 3 else 2
         data = zlib.decompress(packed)
         self._columns = np.frombuffer(data, "<i8", width * length).reshape(width, length)
         columns = dict(zip(Count._fields, self._columns, strict=False))
