@@ -24,7 +24,7 @@ import numpy
 from torchdata.dataloader2 import DataLoader2
 from torchdata.datapipes.iter import TarSamples
 from torchdata.datapipes.iter.seeking.source import Plan
-from torchdata.datapipes.iter.shards.count_files import summary_bytes
+from torchdata.datapipes.iter.shards.count_files import Counts
 from torchdata.datapipes.iter.shards.format import Count
 from torchdata.datapipes.iter.shards.index import ShardIndex, index_location
 from torchdata.datapipes.iter.shards.tar_format import TarFormat
@@ -200,7 +200,7 @@ def resuming(setting: Setting) -> Iterator[str]:
 def _counts_file(setting: Setting, shards: int, count: Count) -> tuple[str, Path]:
     """A pattern for so many equal shards, and the summary that the `index` command would write for them."""
     path = setting.folder / "counts.json"
-    path.write_bytes(summary_bytes({f"{number:06}.tar": count for number in range(shards)}))
+    path.write_bytes(Counts({f"{number:06}.tar": count for number in range(shards)}).to_summary())
     return f"{{000000..{shards - 1:06}}}.tar", path
 
 

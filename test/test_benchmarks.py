@@ -96,7 +96,7 @@ def test_more_data_takes_no_more_room(tmp_path, package):
 
 def test_the_tar_samples_benchmark_fills_its_tables():
     output = python("-m", "benchmarks.samples", "--quick", cwd=ROOT).stdout
-    assert [len(each.splitlines()) - 2 for each in output.strip().split("\n\n")] == [5, 4, 5, 3]
+    assert [len(each.splitlines()) - 2 for each in output.strip().split("\n\n")] == [3, 4, 3, 2]
 
 
 def test_wrong_items_give_no_figure(tmp_path, package):

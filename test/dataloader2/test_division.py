@@ -5,16 +5,17 @@ import random
 import sys
 import warnings
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch.distributed as dist
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
-from support.loaders import dispatched, numbers, take, with_pid, workers
+from support.loaders import augment, dispatched, numbers, take, with_pid, workers
 from support.ranks import on_ranks
 from support.shards import checked_key, write_shards
 from torchdata.dataloader2 import DataLoader2, DistributedReadingService
-from torchdata.datapipes.iter import IterableWrapper, SampleMultiplexer, TarSamples
+from torchdata.datapipes.iter import IterableWrapper, IterDataPipe, SampleMultiplexer, TarSamples
 from torchdata.datapipes.map import SequenceWrapper
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not supported by pickle")
@@ -208,3 +209,32 @@ def test_a_pipeline_that_is_too_deep_is_refused_with_a_limit_that_works():
         assert list(DataLoader2(pipe, num_workers=2)) == [0, 1, 2, 3]
     finally:
         sys.setrecursionlimit(limit)
+
+
+class Unseeded(IterDataPipe):
+    def __iter__(self):
+        yield from random.sample(range(30), 30)
+
+
+def half(item):
+    return random.random() < 0.5
+
+
+@pytest.mark.parametrize(
+    "ending", [lambda pipe: pipe, lambda pipe: pipe.cycle(1), lambda pipe: pipe.concat(numbers(0))]
+)
+def test_random_choices_before_the_sharding_point_are_the_same_everywhere(ending):
+    def run(rank, count):
+        random.seed(rank)
+        pipes = [
+            ending(pipe.sharding_filter()).map(augment)
+            for pipe in (Unseeded(), IterableWrapper(range(99)).filter(half))
+        ]
+        return [[list(loader) for _ in range(2)] for loader in (DataLoader2(pipe, num_workers=count) for pipe in pipes)]
+
+    for count in 0, 2:
+        (shuffled, kept), (other_shuffled, other_kept) = on_ranks(partial(run, count=count))
+        assert sorted(item for item, *_ in shuffled[0] + other_shuffled[0]) == list(range(30))
+        assert [item for item, *_ in shuffled[0]] != [item for item, *_ in shuffled[1]]
+        items, draws, _, _ = zip(*kept[0], *other_kept[0], strict=True)
+        assert len(set(items)) == len(set(draws)) == len(items) > 25

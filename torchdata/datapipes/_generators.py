@@ -5,7 +5,7 @@ import functools
 import pickle
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy.random
@@ -140,3 +140,22 @@ def restore(state: GlobalState) -> None:
         numpy.random.set_state(state["numpy"])
     if "torch" in state:
         torch.set_rng_state(torch.frombuffer(bytearray(state["torch"]), dtype=torch.uint8))
+
+
+def under_seed(items: Iterable[Any], seed: int) -> Iterator[Any]:
+    """`items`, made under global generators of their own. That is slow, and ends if the first item draws nothing."""
+    items, own = iter(items), None
+    while True:
+        callers = capture()
+        try:
+            seed_cpu(seed) if own is None else restore(own)
+            drawn, item = watch(), next(items, callers)
+            own = capture() if own is not None or drawn() else None
+        finally:
+            restore(callers)
+        if item is callers:
+            return
+        yield item
+        if own is None:
+            yield from items
+            return

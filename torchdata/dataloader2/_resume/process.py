@@ -17,6 +17,7 @@ from torchdata.dataloader2.graph.sharding import is_sharding_point
 from torchdata.dataloader2.graph.utils import pipes_of
 from torchdata.dataloader2.random.later_passes import LaterPasses, SeedStream
 from torchdata.datapipes import _generators
+from torchdata.datapipes._hashing import digest
 from torchdata.datapipes._traits import Cache, is_stock, traits_of
 from torchdata.datapipes.utils.topology import reshuffles
 
@@ -69,6 +70,8 @@ class ProcessGraph:
         if not (start.seeds.goes_on and self._carries_seeds):
             self._seed_stream.state = None
         self._later_passes = LaterPasses.of(run, self._seed_stream, start.seeds.later_passes)
+        if start.seeds.later_passes == "shared":
+            run.share_generators(digest(start.seeds.shared or start.seeds.generator))
         caches, plans = self.loaded_caches(), seeking.begin_epoch(run, start)
         own_plans = [
             plans[name] for name, pipe in seeking.named_seekables(run.pipes).items() if pipe is source and name in plans

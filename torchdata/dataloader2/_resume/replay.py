@@ -97,7 +97,7 @@ class CountedPass:
         self._is_skipping = mark is not None and mark.items > 0
         self.body = run.own(self._build(taken))
         self.listers.route(self._bypassed)
-        run.time_other_pipes()
+        run.route_other_pipes()
 
     def _build(self, taken: int | None) -> Iterator[Any]:
         source, steps = self.run.chain

@@ -1,6 +1,7 @@
 """One pass over a graph, from its first item to the release of all that it holds."""
 
 import inspect
+import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -16,14 +17,15 @@ from torchdata.dataloader2._run.profile import Profile, Row
 from torchdata.dataloader2.graph.references import replace_input
 from torchdata.dataloader2.graph.sharding import Dealt
 from torchdata.dataloader2.graph.utils import as_iterable, is_pipe
+from torchdata.datapipes import _generators
 from torchdata.datapipes._base import Pipe
 from torchdata.datapipes._chain import Chain, Step, run_stage
 from torchdata.datapipes._collation import mend_collation
 from torchdata.datapipes._torch_traits import drop_buffer, reads_by_iterating, unhooked_iter
-from torchdata.datapipes._traits import Traits, traits_of
+from torchdata.datapipes._traits import Traits, is_stock, traits_of
 from torchdata.datapipes.iter.flow.shared_branches import guard_branch_points
 from torchdata.datapipes.iter.items.grouping import mend_group_keys
-from torchdata.datapipes.utils.topology import upstream_of
+from torchdata.datapipes.utils.topology import shares_of, upstream_of
 
 
 class Pass:
@@ -57,6 +59,9 @@ class Pass:
         for pipe in reversed(self.pipes):
             if self.traits[id(pipe)].seeks or id(pipe) in self.contained:
                 self.contained.update(map(id, self.inputs[id(pipe)]))
+        # For each sharding point whose input has global generators of its own: a seed for each pass, and its readers.
+        self._shared_seeds: dict[int, Iterator[int]] = {}
+        self._unrouted: list[tuple[Any, Any]] = []
         self.writes = any(traits.writes for traits in self.traits.values())
         self.stalls = StallCheck(any(traits.passes > 1 for traits in self.traits.values()))
         self._tell_pipes(self.stalls or None, self.run if self.is_timed else run_stage)
@@ -67,6 +72,20 @@ class Pass:
                 after_pass(check)
             if self.traits[id(pipe)].seeks:
                 pipe.run_stage = run
+
+    def share_generators(self, seed: int) -> None:
+        """Give the user's code before a sharding point the same random numbers in all workers and ranks.
+
+        If it shuffles or drops items at random, they would otherwise lose and repeat samples.
+        """
+        in_chain = {id(pipe) for pipe, _ in (*self.chain.steps, *self.relays)}
+        for point in (pipe for pipe in self.pipes if shares_of(pipe) > 1 and self.inputs[id(pipe)]):
+            above = [(pipe, self.traits[id(pipe)]) for pipe, _ in upstream_of(point)[:-1]]
+            if any((traits.functions or not is_stock(pipe)) and not traits.is_one_for_one for pipe, traits in above):
+                self._shared_seeds[id(point)] = itertools.count(seed << 32)
+                for reader in (pipe for pipe in self.pipes if id(pipe) not in in_chain):
+                    if any(source is point for source in self.inputs[id(reader)]):
+                        self._unrouted.append((reader, point))
 
     def traits_upstream(self, pipe: Any) -> list[Traits]:
         """Those of the pipe and of all that feed it."""
@@ -103,6 +122,8 @@ class Pass:
         return stage
 
     def _timed(self, pipe: Any, items: Iterable[Any]) -> Iterator[Any]:
+        if id(pipe) in self._shared_seeds:
+            items = _generators.under_seed(items, next(self._shared_seeds[id(pipe)]))
         iterator = _traced(pipe, iter(items)) if self._is_traced else iter(items)
         return iterator if self._profile is None else self._profile.timed(pipe, iterator)
 
@@ -111,8 +132,10 @@ class Pass:
         self._edges.append((reader, edge := _Edge(source, items)))
         replace_input(reader, source, edge)
 
-    def time_other_pipes(self) -> None:
-        """Time the pipes that are not run through `read` or `run`. To be called after the last `route`."""
+    def route_other_pipes(self) -> None:
+        """Seed and time the pipes that are not run through `read` or `run`. To be called after the last `route`."""
+        for reader, point in self._unrouted:
+            self.route(reader, point, partial(self._timed, point, point))
         profile = self._profile
         if profile is None or not self.pipes:
             return

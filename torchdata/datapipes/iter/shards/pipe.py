@@ -27,7 +27,7 @@ class TarSamples(ShardedSource):
 
     The samples are those of `load_from_tar().webdataset()`. `DataLoader2` resumes it without replaying the epoch,
     also with other numbers of ranks and workers. It needs no `sharding_filter`. It can `split`, `select` and `join`,
-    and gives a sample by its number or key, as in `samples[0]`. See docs/tar-samples.md.
+    and gives a sample by its number or key, as in `samples[0]`. See docs/sources.md.
 
     Args:
         shards: a path, folder, glob, URL or brace pattern, or a list of them.
