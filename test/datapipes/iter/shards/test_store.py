@@ -20,6 +20,7 @@ from support.served_shards import serve_folder, take_bytes_asked, write_counted
 from support.shards import checked_key, payload, tar_bytes, write_tar
 from torchdata.datapipes.__main__ import main
 from torchdata.datapipes.iter import IterableWrapper
+from torchdata.datapipes.iter.shards import buffers
 from torchdata.datapipes.iter.shards import store as store_module
 from torchdata.datapipes.iter.shards.cache import BlockCache
 from torchdata.datapipes.iter.shards.format import Count
@@ -108,14 +109,15 @@ def test_members_are_whole_streams():
         member.read()
 
 
-def test_memory_is_used_again_only_when_its_samples_are_gone():
+def test_memory_is_used_again_only_when_its_samples_are_gone(monkeypatch):
+    monkeypatch.setattr(buffers, "_SLAB_BYTES", 200 * SAMPLE_BYTES)
     expected, shard = write_counted(".", [200]), Opened("0.tar")
 
     def read(start):
         return shard.store.reader("0.tar", shard.count).read(range(start, start + 50))
 
     unbuilt, built = iter(read(0)[10:]), list(read(50))
-    for start in 100, 150, 100:
+    for start in [100, 120] * 8:
         assert list(map(checked_key, read(start))) == expected[start : start + 50]
     assert list(map(checked_key, [*unbuilt, *built])) == expected[10:100]
 

@@ -1,33 +1,33 @@
-"""Memory for the bytes of local shards that is used again. Fresh pages cost several times as much as filling them."""
+"""Memory for the bytes of local shards. It is used again, since fresh pages cost several times as much as a read."""
 
-import mmap
+import threading
 import weakref
-from collections import defaultdict
+from collections import deque
 
-_SIZES = range(1 << 16, (8 << 20) + 1)
-_MOST_IDLE_BYTES = 192 << 20
+import numpy as np
+
+# numpy asks for huge pages for an array of this size, which makes reading its bytes in random order quicker.
+_SLAB_BYTES = 16 << 20
+_MOST_IDLE_SLABS = 8
 
 
 class Buffers:
-    """Lends memory to any thread."""
+    """Cuts buffers from slabs, for any thread. A slab is used again once no view of it is left."""
 
     def __init__(self) -> None:
-        self._idle: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
+        self._idle: deque[np.ndarray] = deque(maxlen=_MOST_IDLE_SLABS)
+        self._rest = memoryview(b"")
+        self._lock = threading.Lock()
 
-    def lend(self, size: int) -> memoryview | None:
-        """A view of `size` bytes, or None where a plain read is as good. It is lent until this very view is dropped."""
-        if size not in _SIZES:
-            return None
-        room = 1 << (size - 1).bit_length()
-        try:
-            buffer = self._idle[room].pop()
-        except IndexError:
-            # A slice of a map is `bytes`, so a member is copied only once. A forked process gets its own pages.
-            buffer = mmap.mmap(-1, room, access=mmap.ACCESS_COPY)
-        view = memoryview(buffer)[:size]
-        weakref.finalize(view, self._take_back, buffer).atexit = False
+    def take(self, size: int) -> memoryview:
+        if size > _SLAB_BYTES // 4:
+            return np.empty(size, np.uint8).data
+        with self._lock:
+            if len(self._rest) < size:
+                slab = self._idle.pop() if self._idle else np.empty(_SLAB_BYTES, np.uint8)
+                # Each view keeps this second array alive, however it is sliced.
+                lent = slab[:]
+                weakref.finalize(lent, self._idle.append, slab)
+                self._rest = lent.data
+            view, self._rest = self._rest[:size], self._rest[size:]
         return view
-
-    def _take_back(self, buffer: mmap.mmap) -> None:
-        if sum(room * len(idle) for room, idle in self._idle.copy().items()) < _MOST_IDLE_BYTES:
-            self._idle[len(buffer)].append(buffer)

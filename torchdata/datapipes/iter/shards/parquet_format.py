@@ -167,7 +167,7 @@ class _Reader:
         self._parquet = _arrow("pyarrow.parquet").ParquetFile(self._file, metadata=footer.metadata, **options)
 
     def read(self, numbers: Sequence[int]) -> Sequence[Sample | None]:
-        numbers, records, build = list(map(int, numbers)), list[Any](), partial(_build, self._shard.location)
+        numbers, records, build = list(numbers), list[Any](), partial(_build, self._shard.location)
         while len(records) < len(numbers):
             try:
                 if self._parquet is None:

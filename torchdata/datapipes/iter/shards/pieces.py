@@ -29,10 +29,7 @@ class Parser(Protocol):
         """The records of the whole shard. Damage ends them with an error, or with `stream.on_skip` and a warning."""
 
     def records(self, index: ShardIndex, first: int, last: int, data: memoryview) -> list[Any] | None:
-        """The records in `data`, which is the pieces from `first` to before `last`, or None if it cannot be.
-
-        A record that refers to the memory of `data` must hold `data` itself.
-        """
+        """The records in `data`, which is the pieces from `first` to before `last`, or None if it cannot be."""
 
     def build(self, record: Any) -> Sample | None:
         """The sample for a record. The record None, for a sample that damage has taken, gives None."""
@@ -95,8 +92,6 @@ class PieceReader:
     def read(self, numbers: Sequence[int]) -> Sequence[Sample | None]:
         if not len(numbers):
             return []
-        if not isinstance(numbers, range):
-            numbers = list(map(int, numbers))
         if self._stream is None and self._shard.count.unit and (index := self._shard.index()) and index.offsets:
             try:
                 return LazySamples(self._parser.build, self._by_range(index, numbers))
@@ -133,8 +128,7 @@ class PieceReader:
             raise shard.changed()
         for piece in range(first, last):
             low, high = index.start_of(piece), index.start_of(piece + 1)
-            own = memoryview(bytes(data[low - start : high - start]))
-            if (records := self._records(index, piece, piece + 1, own)) is None:
+            if (records := self._records(index, piece, piece + 1, data[low - start : high - start])) is None:
                 message = f"{public_name(shard.location)} is damaged: bytes {low} to {high} do not match its index."
                 if not shard.tolerant:
                     command = index_command([shard.location], "--force")

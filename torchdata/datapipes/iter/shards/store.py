@@ -119,14 +119,14 @@ class Shard:
         return part
 
     def view(self, start: int, stop: int) -> memoryview:
-        """A range that the caller checks. Its memory, `obj`, begins with it, and is valid while the view is held."""
-        if not is_local(self.location) or self.cache is not None or (view := self._buffers.lend(stop - start)) is None:
+        """A range of the shard, which the caller checks against the index."""
+        if not is_local(self.location) or self.cache is not None:
             return memoryview(self.fetch(start, stop, is_checked=True).data)
         with open(self.location, "rb") as file:
             self.check_size(os.fstat(file.fileno()).st_size)
             file.seek(start)
-            length = file.readinto(view)
-        return view if length == len(view) else memoryview(bytes(view[:length]))
+            view = self._buffers.take(stop - start)
+            return view[: file.readinto(view)]
 
     def check_size(self, size: int | None) -> None:
         if None not in (size, self.count.size) and size != self.count.size and not self.is_damaged():

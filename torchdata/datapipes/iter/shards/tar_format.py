@@ -104,10 +104,10 @@ class _MarkingStream(Stream):
         return found if len(found) == len(offsets) else None
 
 
-def _with_long_name(data: bytes, at: int, stop: int) -> tuple[bytes, int, int]:
+def _with_long_name(data: memoryview, at: int, stop: int) -> tuple[bytes, int, int]:
     """The name, offset and size of a file that has extended headers. Raises ValueError for any other member."""
     found: tuple[list[str], list[int], list[int]] = ([], [], [])
-    scan(None, at, stop, 1, found, data)
+    scan(None, at, stop, 1, found, bytes(data[at : at + 4 * BLOCKSIZE]), at)
     (name,), (start,), (size,) = found
     return name.encode(ENCODING) + b"\0", start, size
 
@@ -145,8 +145,8 @@ class _Parser:
         """Most of a sample's cost is here. The bytes have been checked, so it reads only the fields that it needs."""
         if type(record) is not tuple:
             return record
-        view, at, stop = record
-        data, stem = view.obj, b""
+        data, at, stop = record
+        stem = b""
         sample: Sample | None = None
         try:
             while at < stop:
@@ -166,11 +166,11 @@ class _Parser:
                 extension = name.startswith(stem) and _extensions[name[len(stem) :]]
                 if not extension or extension in sample:
                     break
-                sample[extension] = CopiedMember(key, extension, data[start : start + size])
+                sample[extension] = CopiedMember(key, extension, data[start : start + size].tobytes())
                 at = start + size + 511 & -512
         except (ValueError, struct.error):
             pass
-        return sample if at == stop else self._build_slowly(bytes(view[record[1] : stop]))
+        return sample if at == stop else self._build_slowly(bytes(data[record[1] : stop]))
 
     def _build_slowly(self, piece: bytes) -> Sample | None:
         """The one sample in `piece`, whatever else lies beside its files. None if it has more or fewer."""
