@@ -133,14 +133,21 @@ def test_parquet_loses_no_value_to_a_cast_or_a_name(path, options, message):
     assert loaded(path, dtype={"p": pa.struct(dict.fromkeys("uv", pa.int8()))})[0].to_pylist() == [{"p": point}]
 
 
-def test_a_row_group_that_pyarrow_cannot_read_at_once(path, monkeypatch):
+@pytest.mark.parametrize(
+    "error",
+    [
+        pa.ArrowNotImplementedError("Nested data conversions not implemented for chunked array outputs"),
+        pa.ArrowInvalid("offset overflow while concatenating arrays"),
+    ],
+)
+def test_a_row_group_that_pyarrow_cannot_read_at_once(path, monkeypatch, error):
     """The real limit is 2 GiB in one nested column. Here it is five rows."""
     table, real = pa.table({"p": [{"u": number} for number in range(100)]}), pq.ParquetFile.iter_batches
     pq.write_table(table, path)
 
     def limited(file, size, *arguments):
         if size > 5:
-            raise pa.ArrowNotImplementedError("Nested data conversions not implemented for chunked array outputs")
+            raise error
         return real(file, size, *arguments)
 
     monkeypatch.setattr(pq.ParquetFile, "iter_batches", limited)

@@ -123,12 +123,10 @@ class Filling:
             _remove([self._key + _DRAFTS])
 
     def _write(self, path: str, data: Any, mode: str) -> Draft:
-        if path not in self._drafts:
-            if self._journal is None:
-                self._journal = open(self._key + _DRAFTS, "ab", buffering=0)  # noqa: SIM115
-            self._drafts[path] = Draft(path)
-            self._journal.write(_line(self._drafts[path].path))
-        draft = self._drafts[path]
+        if self._journal is None:
+            self._journal = open(self._key + _DRAFTS, "ab", buffering=0)  # noqa: SIM115
+        draft = self._drafts[path] = Draft(path)
+        self._journal.write(_line(draft.path))
         with open(draft.path, mode) as file:
             write_data(file, data, mode, path)
             file.flush()

@@ -1,8 +1,8 @@
 """Parquet files."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
 from torch.utils.data import functional_datapipe
@@ -14,21 +14,23 @@ from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes._io.seeking import random_access
 from torchdata.datapipes.iter.records.tables import arrow, check_arguments, chosen_columns, table_of
 
+# How pyarrow's versions say that they cannot read over 2 GiB of a nested column at once.
+_TOO_LARGE = re.compile("overflow|chunked array outputs|cannot contain more than")
+
 
 def read_row_group(file: Any, index: int, columns: list[str] | None, use_threads: bool = False) -> Any:
     """One row group of a `ParquetFile` as a table, however large it is."""
-    pa = arrow()
-    with suppress(pa.ArrowNotImplementedError, pa.ArrowCapacityError):
-        return file.read_row_group(index, columns=columns, use_threads=use_threads)
-    # pyarrow reads at most 2 GiB of a nested column at once. The file does not say how large the values are unpacked.
-    rows = file.metadata.row_group(index).num_rows
+    pa, rows = arrow(), None
     while True:
-        rows = max(rows // 8, 1)
         try:
+            if rows is None:
+                return file.read_row_group(index, columns=columns, use_threads=use_threads)
             return pa.Table.from_batches(file.iter_batches(rows, [index], columns, use_threads))
-        except (pa.ArrowNotImplementedError, pa.ArrowCapacityError):
-            if rows == 1:
+        except pa.ArrowException as error:
+            if rows == 1 or not _TOO_LARGE.search(str(error)):
                 raise
+        # The file does not say how large its values are once unpacked, so fewer rows are tried until they fit.
+        rows = max((rows or file.metadata.row_group(index).num_rows) // 8, 1)
 
 
 @functional_datapipe("load_parquet_as_df")
