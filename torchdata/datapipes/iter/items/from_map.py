@@ -35,7 +35,8 @@ class MapToIterConverter(Pipe[T_co]):
             raise RuntimeError("An earlier pass of to_iter_datapipe used up `indices`. Give a list, not an iterator.")
         for index in self.indices:
             value: Any = self.datapipe[index]
-            yield copy.copy(value) if isinstance(value, (dict, list)) else value
+            is_editable = isinstance(value, (dict, list))
+            yield copy.copy(value) if is_editable else value
         if isinstance(self.indices, Iterator):
             self._used_up = self.indices
 

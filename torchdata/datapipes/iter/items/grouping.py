@@ -15,7 +15,7 @@ from torchdata.datapipes._torch_traits import unhooked_iter
 class Grouper(pipes.Grouper):
     """Runs torch's code on `(key, item)` pairs, so that each group carries its own key."""
 
-    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+    def __iter__(self) -> Iterator[Any]:
         pairs = ((self.group_key_fn(item), item) for item in self.datapipe)
         grouper = object.__new__(pipes.Grouper)
         vars(grouper).update(vars(self), datapipe=pairs, group_key_fn=itemgetter(0), keep_key=False)
