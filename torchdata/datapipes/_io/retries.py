@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from contextvars import ContextVar
 from http import HTTPStatus
 from typing import Any, TypeVar
 
@@ -43,6 +44,8 @@ _logger = logging.getLogger("torchdata.datapipes")
 _jitter = random.SystemRandom()
 # For each host that was tried: None once it has answered, and until then the time of its first failure.
 _silent_since: dict[str, float | None] = {}
+# In a thread that reads ahead, an event that is set once nobody wants its results.
+unwanted: ContextVar[threading.Event | None] = ContextVar("unwanted", default=None)
 
 
 def retry_seconds() -> float:
@@ -157,7 +160,7 @@ class Retries:
         if not target.has_answered and (since := _silent_since.setdefault(target.host, now)) is not None:
             is_unknown = any(getattr(link, "errno", None) == socket.EAI_NONAME for link in causes(error))
             left = 0 if is_unknown else min(left, since + _FIRST_CONTACT_SECONDS - now)
-        if left <= 0:
+        if left <= 0 or ((is_unwanted := unwanted.get()) and is_unwanted.is_set()):
             return False
         # In an outage, all the requests for one file fail together.
         if now - target.logged_at >= _LOG_EVERY_SECONDS:

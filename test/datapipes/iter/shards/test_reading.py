@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from support.errors import all_text_of
+from support.programs import script
 from support.resources import no_leaks
 from support.served_shards import keys, serve_folder, share, take_bytes_asked, write_counted
 from support.shards import write_tar
@@ -120,6 +121,19 @@ def test_leaving_a_pass_leaves_nothing_running(indexed):
         kept = next(samples)
         del samples
     assert keys([pickle.loads(pickle.dumps(kept))])
+
+
+@pytest.mark.parametrize("stalls", [True, False], ids=["stalled", "retried"])
+def test_requests_that_nobody_waits_for_do_not_keep_a_program_running(indexed, stalls):
+    _, server = indexed
+    server.routes["/1.tar"].drops, server.routes["/1.tar"].stalls = [0] * 10_000, stalls
+    Path("first.py").write_text(
+        "import time\nfrom torchdata.datapipes.iter import TarSamples\n"
+        f"samples = iter(TarSamples('{server.url}/{{0..2}}.tar', buffer_size=500))\n"
+        "print(next(samples)['__key__'], next(samples)['__key__'])\ntime.sleep(1)\n"
+    )
+    assert script("first.py", cwd=".", timeout=25).stdout
+    assert "/1.tar" in server.requests
 
 
 @pytest.mark.parametrize("on_error", ["raise", "warn"])

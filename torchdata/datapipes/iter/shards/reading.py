@@ -2,10 +2,10 @@
 
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from torchdata.datapipes.iter.shards.locations import allows_threads, is_local
 from torchdata.datapipes.iter.shards.order import BLOCK_BYTES
 from torchdata.datapipes.iter.shards.subsets import _Subset
 from torchdata.datapipes.iter.shards.table import _ShardTable
+from torchdata.datapipes.iter.shards.threads import RequestPool
 
 Samples = Sequence[Sample | None]
 
@@ -72,28 +73,30 @@ class RoundReader:
         first = table.location(0)
         threads = _LOCAL_THREADS if is_local(first) else _REMOTE_THREADS
         has_threads = allows_threads(first) and read_ahead_bytes() > 0
-        self._threads = ThreadPoolExecutor(threads, "torchdata-read") if has_threads else None
+        self._threads = RequestPool(threads) if has_threads else None
         # By shard and row group.
         self._streams: dict[tuple[int, int], list[_Stream]] = {}
         self._rounds = 0
 
     def samples(self, rounds: Iterator[Integers]) -> Generator[Sample | None, None, None]:
         """The samples that have these numbers in the subset. None stands for one that damage has taken."""
-        started: deque[_Round] = deque()
+        started: deque[tuple[int, Iterator[Sample | None]]] = deque()
         most_rounds = 1 if self._threads is None else _MOST_ROUNDS
         try:
             for numbers in rounds:
                 while len(started) >= most_rounds or (
-                    len(started) > 1
-                    and len(numbers) + sum(len(each.owners) for each in started) > 2 * self._round_length
+                    len(started) > 1 and len(numbers) + sum(length for length, _ in started) > 2 * self._round_length
                 ):
-                    yield from self._deliver(started.popleft())
-                started.append(self._start(numbers))
+                    yield from started.popleft()[1]
+                started.append((len(numbers), self._deliver(self._start(numbers))))
+                # The first sample comes sooner if the next round's requests do not compete with it.
+                if self._rounds == 1:
+                    yield from islice(started[0][1], 1)
             while started:
-                yield from self._deliver(started.popleft())
+                yield from started.popleft()[1]
         finally:
             if self._threads is not None:
-                self._threads.shutdown(wait=False, cancel_futures=True)
+                self._threads.close()
             self._close_streams(self._rounds + 1)
 
     def _start(self, numbers: Integers) -> _Round:
