@@ -108,7 +108,7 @@ class _PerWorker(IterableDataset[Any]):
         return iter(self.items(self.inputs[worker.id :: WORKERS]))
 
 
-def _torch_loader(items: Callable[[Any], Iterable[Any]], inputs: Any) -> Iterable[Any]:
+def torch_loader(items: Callable[[Any], Iterable[Any]], inputs: Any) -> Iterable[Any]:
     """torch's DataLoader, with lasting workers and as much read-ahead as DataLoader2 has in each."""
     options: dict[str, Any] = {"num_workers": WORKERS, "persistent_workers": True, "prefetch_factor": 10}
     return DataLoader(_PerWorker(items, inputs), batch_size=None, collate_fn=_unchanged, **options)
@@ -154,17 +154,23 @@ def _shuffle(items: Iterable[Any], size: int) -> Iterator[Any]:
     yield from random.sample(held, len(held))
 
 
-def _peer_items(job: Job, recipe: Recipe, paths: list[str]) -> Iterator[Any]:
+def peer_samples(job: Job, recipe: Recipe, paths: list[str]) -> tuple[Iterator[Any], Callable[[Any], Iterator[Any]]]:
+    """A peer's samples in these shards, and its shuffle."""
     buffer = job.size(recipe.buffer)
+    if job.contender != WEBDATASET:
+        return _spdl_samples(paths), partial(_shuffle, size=buffer)
+    import webdataset
+
+    return _webdataset_samples(paths), webdataset.shuffle(buffer, initial=buffer)
+
+
+def _peer_items(job: Job, recipe: Recipe, paths: list[str]) -> Iterator[Any]:
+    samples, shuffle = peer_samples(job, recipe, paths)
     decode = _decode_bytes if recipe.corpus.is_jpeg else _read_bytes
-    if job.contender == WEBDATASET:
+    if job.contender == WEBDATASET and recipe.corpus.is_jpeg:
         import webdataset
 
-        samples, shuffle = _webdataset_samples(paths), webdataset.shuffle(buffer, initial=buffer)
-        if recipe.corpus.is_jpeg:
-            decode = partial(_decode_with, webdataset.Decoder([webdataset.imagehandler("pil")]), "jpg", "json")
-    else:
-        samples, shuffle = _spdl_samples(paths), partial(_shuffle, size=buffer)
+        decode = partial(_decode_with, webdataset.Decoder([webdataset.imagehandler("pil")]), "jpg", "json")
     items = shuffle(map(decode, samples)) if recipe.decode_first else map(decode, shuffle(samples))
     if recipe.head:
         return itertools.islice(items, recipe.head)
@@ -173,7 +179,7 @@ def _peer_items(job: Job, recipe: Recipe, paths: list[str]) -> Iterator[Any]:
 
 def shard_loader(job: Job, recipe: Recipe) -> Iterable[Any]:
     if job.contender in (WEBDATASET, SPDL):
-        return _torch_loader(partial(_peer_items, job, recipe), recipe.corpus.paths(job))
+        return torch_loader(partial(_peer_items, job, recipe), recipe.corpus.paths(job))
     if not recipe.corpus.is_jpeg:
         return dataloader2(shard_pipe(job, recipe, _read_streams))
     return dataloader2(shard_pipe(job, recipe, our_jpeg_decoder() if job.contender == OURS else _decode_streams))
@@ -182,7 +188,7 @@ def shard_loader(job: Job, recipe: Recipe) -> Iterable[Any]:
 def map_loader(job: Job, make: Callable[[int], Any], count: int) -> Iterable[Any]:
     """`make(0)`, `make(1)` and so on, made in the workers and handed over one by one."""
     if job.contender == TORCH:
-        return _torch_loader(partial(map, make), range(count))
+        return torch_loader(partial(map, make), range(count))
     if job.contender == NODES:
         import torchdata.nodes as nodes
 

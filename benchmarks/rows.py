@@ -1,5 +1,6 @@
 """What is measured, for whom, and what must hold."""
 
+from ctypes.util import find_library
 from dataclasses import dataclass
 
 from benchmarks import shards
@@ -56,6 +57,9 @@ _long_names = Workload("speed:shard_epochs", _READERS, shards.LONG_NAMES)
 _gzip = Workload("speed:shard_epochs", _READERS, shards.GZIPPED)
 # For longer, since the contenders are close.
 _jpeg = Workload("speed:shard_epochs", _READERS, shards.FEW_PHOTOS, (2.0,))
+# spdl decodes through FFmpeg's libraries, which it does not bring.
+_decoders = (WEBDATASET, SPDL) if find_library("avfilter") else (WEBDATASET,)
+_imagenet = Workload("imagenet:training_epochs", _decoders, shards.FEW_PHOTOS)
 # 0.9.0 hangs in its second epoch.
 _reset = Workload("speed:short_epochs", (WEBDATASET, SPDL), shards.SMALL)
 _late = Workload("speed:first_sample", _READERS, shards.PHOTOS, (False,))
@@ -89,6 +93,7 @@ ROWS = (
     Row("large", "Tar shards, 200 kB samples", "samples/s", _large, "later"),
     Row("gzip", "Gzipped tar shards", "samples/s", _gzip, "later"),
     Row("jpeg", "Decoding JPEGs", "samples/s", _jpeg, "later", never_behind=WEBDATASET),
+    Row("imagenet", "ImageNet-style training batches", "samples/s", _imagenet, "later", never_behind=WEBDATASET),
     *_stored(COLD, "Cold disk"),
     *_stored(MOUNT, "Slow mount"),
     *_stored(HTTP, "Distant server"),

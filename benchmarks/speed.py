@@ -37,7 +37,7 @@ def _seconds_each(job: Job, action: Callable[[], Any], is_right: Callable[[Any],
     return statistics.median(times)
 
 
-def _rates(
+def rates(
     job: Job, epoch: Callable[[], Any], is_right: Callable[[Any], bool], units: int, seconds: float = _SECONDS
 ) -> Figures:
     first = _seconds_each(job, epoch, is_right, 0)
@@ -50,7 +50,7 @@ def numbers_in(batches: Iterable[Any]) -> list[int]:
 
 def shard_epochs(job: Job, corpus: Corpus, seconds: float = _SECONDS) -> Figures:
     loader, expected = shard_loader(job, Recipe(corpus)), corpus.numbers(job)
-    return _rates(job, lambda: numbers_in(loader), lambda numbers: sorted(numbers) == expected, len(expected), seconds)
+    return rates(job, lambda: numbers_in(loader), lambda numbers: sorted(numbers) == expected, len(expected), seconds)
 
 
 def stored_epochs(job: Job, corpus: Corpus) -> Figures:
@@ -65,7 +65,7 @@ def stored_epochs(job: Job, corpus: Corpus) -> Figures:
 
 def short_epochs(job: Job, corpus: Corpus) -> Figures:
     loader = shard_loader(job, Recipe(corpus, buffer=50, head=5))
-    return _rates(job, lambda: list(loader), lambda samples: len(samples) == 5 * WORKERS, 1)
+    return rates(job, lambda: list(loader), lambda samples: len(samples) == 5 * WORKERS, 1)
 
 
 def first_sample(job: Job, corpus: Corpus, decode_first: bool) -> Figures:
@@ -86,7 +86,7 @@ def small_items(job: Job) -> Figures:
     # The slow ones get fewer, or they would take most of the run.
     count = job.amount({OLD: 1000, TORCH: 4000}.get(job.contender, 40_000))
     loader, expected = map_loader(job, _record, count), list(range(count))
-    return _rates(job, lambda: [item["number"] for item in loader], expected.__eq__, count)
+    return rates(job, lambda: [item["number"] for item in loader], expected.__eq__, count)
 
 
 def _images(number: int) -> torch.Tensor:
@@ -97,7 +97,7 @@ def large_tensors(job: Job) -> Figures:
     count = job.amount(60)
     loader, expected = map_loader(job, _images, count), [number % 256 for number in range(count)]
     # Reading from each page makes the consumer pay for mapping it.
-    return _rates(job, lambda: [int(batch.flatten()[::4096].min()) for batch in loader], expected.__eq__, count)
+    return rates(job, lambda: [int(batch.flatten()[::4096].min()) for batch in loader], expected.__eq__, count)
 
 
 def _walks_per_second(job: Job, pipe: Any, stages: int) -> float:

@@ -4,6 +4,7 @@ import io
 import itertools
 import lzma
 import pickle
+import re
 import struct
 import sys
 import tarfile
@@ -329,7 +330,7 @@ def test_a_tiff_has_all_its_values_or_is_refused(dtype):
         try:
             image = decoded(".tif", file.getvalue(), extended=True)
         except ValueError as error:
-            assert "handler" in str(error)
+            assert re.search(r"(TIFF|bands|bits|values|alpha).*handler", str(error))
         else:
             assert numpy.array_equal(image, pixels), options
             kept += 1

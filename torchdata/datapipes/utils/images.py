@@ -135,7 +135,8 @@ def _open(data: bytes, check: Callable[[Any, bytes], None] | None, load: bool) -
     try:
         image = pillow().open(io.BytesIO(data), formats=formats)
     except pillow().UnidentifiedImageError as error:
-        raise type(error)(f"Pillow cannot open it. If it is a sound image, pass {_OTHER_DECODER}.") from None
+        what = "a TIFF with these bands and this type of numbers" if data[:2] in (b"II", b"MM") else "it"
+        raise type(error)(f"Pillow cannot open {what}. If the image is sound, pass {_OTHER_DECODER}.") from None
     if image.format == "TIFF" and _is_misread_tiff(image):
         raise ValueError(f"Pillow misreads a TIFF with this type and order of numbers. Pass {_OTHER_DECODER}.")
     if check is not None:
