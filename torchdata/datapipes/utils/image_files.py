@@ -36,7 +36,7 @@ def remember_source(image: Any, kind: str, data: bytes) -> None:
     """Note the file of a decoded image, and the format that its extension stands for. Copies and crops forget it."""
     image._torchdata_source = kind, data
     if kind in ("JPEG", "AVIF", "WEBP"):
-        image.__class__ = _pickling_its_source(type(image))
+        image.__class__ = _pickling_its_source(image.__class__)
 
 
 @functools.cache

@@ -26,7 +26,7 @@ _TURNS = dict(enumerate(["FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TR
 _TURNS |= dict(enumerate(["ROTATE_270", "TRANSVERSE", "ROTATE_90"], 6))
 # Pillow refuses twice `MAX_IMAGE_PIXELS`. Its default stops short of a phone's 200 megapixels, and ours at 16,384².
 _PILLOWS_PIXEL_LIMIT, _OUR_PIXEL_LIMIT = 89_478_485, 1 << 27
-_OTHER_DECODER = "a handler with a decoder that keeps all values, such as `imagecodecs.imread`"
+_OTHER_DECODER = "a handler with a decoder that keeps all values, such as `imagecodecs.imread` or `cv2.imdecode`"
 _limits_lock = PerProcess(threading.Lock)
 
 
