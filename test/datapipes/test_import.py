@@ -16,6 +16,7 @@ LOADED_ON_USE = {
 }
 # `TarSamples` does the work of a whole chain of pipes, with their parts.
 BUILT_ON = {
+    "_commands": ("torchdata.datapipes.iter.shards", "torchdata.datapipes.iter.tar"),
     # Tar headers are checked, and links are followed, as `load_from_tar` does it.
     "archives": tuple(f"torchdata.datapipes.iter.tar.{part}." for part in ("headers", "links", "streamed")),
     "shards": tuple(f"torchdata.datapipes.iter.{part}." for part in ("tar", "items.shard_names", "cache.locking")),

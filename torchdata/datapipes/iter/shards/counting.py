@@ -28,6 +28,10 @@ _SUMMARY = f"{INDEX_FOLDER}/{SUMMARY_NAME}"
 _REQUEST_THREADS = 16
 
 
+class NoCounts(ValueError):
+    """Nothing states how many samples a shard has."""
+
+
 def find_counts(
     format: Format, shards: list[str], patterns: list[str], counts: Any, *, storage_options: Options, tolerant: bool
 ) -> tuple[list[Count], str | None]:
@@ -155,7 +159,7 @@ class _Search:
         with closing(open_source(shard, self._options)):
             flags = () if ".tar" in self._format.suffixes else ("--format", self._format.suffixes[0][1:])
             use = "\nThen pass counts='index/counts.json'." if is_http(shard) else ""
-            raise ValueError(
+            raise NoCounts(
                 f"{self._format.pipe} needs the number of samples in {public_name(shard)}, and finds no index and no "
                 f"file that has it. Pass `counts`, or write an index once, with:\n"
                 f"    {index_command(self._patterns, *flags)}{use}"

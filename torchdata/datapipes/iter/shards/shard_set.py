@@ -81,7 +81,7 @@ class _ShardSet:
 
     def short_key(self, key: str, shard: int) -> str:
         """The key without the name of its shard."""
-        return key.removeprefix(self.table.location(shard).replace("\\", "/") + "/")
+        return key.removeprefix(os.path.normpath(self.table.location(shard)).replace("\\", "/") + "/")
 
     def number_of(self, key: str) -> int:
         """The sample that has this key, with or without the name of its shard."""
