@@ -46,7 +46,7 @@ def _as_in(method: Callable[_P, Any]) -> Callable[[Callable[..., _R]], Callable[
 ITER, MAP = "IterDataPipe[Any]", "MapDataPipe[Any]"
 # Listed, so that the stub does not depend on the torch that it is written with.
 TORCH_FORMS = {
-    IterDataPipe: "batch collate concat demux filter fork groupby list_files map mux open_files read_from_stream "
+    IterDataPipe: "batch collate concat demux filter fork list_files map mux open_files read_from_stream "
     "sharding_filter shuffle unbatch zip",
     MapDataPipe: "batch concat map shuffle zip",
 }

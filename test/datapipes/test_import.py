@@ -19,7 +19,11 @@ BUILT_ON = {
     "_commands": ("torchdata.datapipes.iter.shards", "torchdata.datapipes.iter.tar"),
     # Tar headers are checked, and links are followed, as `load_from_tar` does it.
     "archives": tuple(f"torchdata.datapipes.iter.tar.{part}." for part in ("headers", "links", "streamed")),
-    "shards": tuple(f"torchdata.datapipes.iter.{part}." for part in ("tar", "items.shard_names", "cache.locking")),
+    "seeking": ("torchdata.datapipes.iter.items.packing.",),
+    "shards": tuple(
+        f"torchdata.datapipes.iter.{part}."
+        for part in ("seeking", "tar", "items.repetition", "items.shard_names", "cache.locking")
+    ),
 }
 PROBE = """
 import json, multiprocessing, sys, threading
@@ -34,8 +38,9 @@ def attributes():
     found = {(name, key): value for name, owner in owners.items() for key, value in vars(owner).items()}
     for base in (torch.utils.data.IterDataPipe, torch.utils.data.MapDataPipe):
         found |= {("form", base.__name__, name): form for name, form in base.functions.items()}
-    # The one exception: torch's deprecated `routed_decode` unpickles data, so ours takes its name.
-    found.pop(("form", "IterDataPipe", "routed_decode"), None)
+    # Ours take these two names, because torch's `routed_decode` unpickles data and its `groupby` gives wrong keys.
+    for name in "routed_decode", "groupby":
+        found.pop(("form", "IterDataPipe", name), None)
     return set(owners), found
 
 # torch loads some of these itself, which would hide that we do.

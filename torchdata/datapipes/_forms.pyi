@@ -40,8 +40,6 @@ class IterDataPipe(data.IterDataPipe[_T_co]):
     def filter(self) -> IterDataPipe[Any]: ...
     @_as_in(data.IterDataPipe.fork)
     def fork(self) -> list[IterDataPipe[Any]]: ...
-    @_as_in(data.IterDataPipe.groupby)
-    def groupby(self) -> IterDataPipe[Any]: ...
     @_as_in(data.IterDataPipe.list_files)
     def list_files(self) -> IterDataPipe[Any]: ...
     @_as_in(data.IterDataPipe.map)
@@ -129,6 +127,18 @@ class IterDataPipe(data.IterDataPipe[_T_co]):
     def fullsync(self, timeout: float = 1800) -> IterDataPipe[Any]:
         """Ends the pass on every rank as soon as one has run out, so that none waits for ever in a collective
         call."""
+    def groupby(
+        self,
+        group_key_fn: Callable[[_T_co], Any],
+        *,
+        keep_key: bool = False,
+        buffer_size: int = 10000,
+        group_size: int | None = None,
+        guaranteed_group_size: int | None = None,
+        drop_remaining: bool = False,
+    ) -> IterDataPipe[Any]:
+        """Group the items for which `group_key_fn` gives the same key. It takes the arguments of torch's
+        `Grouper`."""
     def header(self, limit: int | None = 10) -> IterDataPipe[Any]:
         """Yield the first `limit` items, or all if it is None. No item past the limit is read."""
     def in_batch_shuffle(self) -> IterDataPipe[Any]:
@@ -312,7 +322,8 @@ class IterDataPipe(data.IterDataPipe[_T_co]):
     ) -> IterDataPipe[Any]:
         """Yields `(path, line)` for each line of each `(path, stream)`, and closes the stream."""
     def repeat(self, times: int) -> IterDataPipe[Any]:
-        """Yield each item `times` times in a row: the same object, not copies. `times` must be 2 or more."""
+        """Yield each item `times` times in a row. `times` must be 2 or more. Of a dict or list it yields shallow
+        copies."""
     def round_robin_demux(self, num_instances: int, buffer_size: int = 1000) -> list[IterDataPipe[Any]]:
         """Deal items in turn to a list of `num_instances` pipes."""
     def routed_decode(self, *handlers: Handler, key_fn: Callable[[str], str] = ...) -> IterDataPipe[Any]:
@@ -437,7 +448,6 @@ class FileLister(IterDataPipe[_T_co], torch_iter.FileLister): ...
 class FileOpener(IterDataPipe[_T_co], torch_iter.FileOpener): ...
 class Filter(IterDataPipe[_T_co], torch_iter.Filter): ...
 class Forker(IterDataPipe[_T_co], torch_iter.Forker): ...
-class Grouper(IterDataPipe[_T_co], torch_iter.Grouper): ...
 class IterableWrapper(IterDataPipe[_T_co], torch_iter.IterableWrapper): ...
 class Mapper(IterDataPipe[_T_co], torch_iter.Mapper): ...
 class Multiplexer(IterDataPipe[_T_co], torch_iter.Multiplexer): ...

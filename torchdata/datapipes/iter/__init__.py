@@ -20,6 +20,7 @@ from torchdata.datapipes.iter.items.coroutines import BatchAsyncMapper
 from torchdata.datapipes.iter.items.fields import Dropper, Flattener, Slicer
 from torchdata.datapipes.iter.items.flatmap import BatchMapper, FlatMapper, ShuffledFlatMapper
 from torchdata.datapipes.iter.items.from_map import MapToIterConverter
+from torchdata.datapipes.iter.items.grouping import Grouper
 from torchdata.datapipes.iter.items.length import Header, LengthSetter
 from torchdata.datapipes.iter.items.memory_cell import _MemoryCell
 from torchdata.datapipes.iter.items.mixing import MultiplexerLongest, SampleMultiplexer
@@ -71,7 +72,6 @@ if TYPE_CHECKING:
         FileOpener,
         Filter,
         Forker,
-        Grouper,
         IterableWrapper,
         IterDataPipe,
         Mapper,
@@ -94,7 +94,6 @@ else:
         FileOpener,
         Filter,
         Forker,
-        Grouper,
         IterableWrapper,
         Mapper,
         Multiplexer,

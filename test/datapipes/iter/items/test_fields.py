@@ -53,6 +53,11 @@ def test_flatten_keeps_a_value_named_like_its_parent():
     assert list(one({"a": {"a": 1, "b": 2}}).flatten()) == [{"a": 1, "b": 2}]
 
 
+def test_a_map_edits_each_repeat_once():
+    pipe = IterableWrapper([{"x": 1}]).repeat(3).map(lambda x: x + 1, input_col="x")
+    assert list(pipe) == [{"x": 2}] * 3
+
+
 def test_add_index_numbers_a_repeated_dict_apart():
     numbered = list(one(OrderedDict()).repeat(3).add_index())
     assert numbered == [{"index": 0}, {"index": 1}, {"index": 2}]

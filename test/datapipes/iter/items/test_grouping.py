@@ -1,15 +1,15 @@
 import pytest
+from torch.utils.data.datapipes.iter import Grouper as TorchGrouper
 
 from support.loaders import load
-from torchdata.dataloader2 import DataLoader2
-from torchdata.datapipes.iter import Grouper, IterableWrapper
+from torchdata.datapipes.iter import IterableWrapper
 
 
-@pytest.mark.parametrize("run", [DataLoader2, lambda pipe: load(pipe, 1)], ids=["in process", "worker"])
 @pytest.mark.parametrize("options", [{}, {"group_size": 3, "guaranteed_group_size": 1}])
-def test_each_group_has_its_own_key_also_when_the_buffer_is_full(run, options):
-    letters, options = "xXyzZxwWwy", {"buffer_size": 3, **options}
-    keyed = IterableWrapper(letters).sharding_filter().groupby(str.lower, keep_key=True, **options)
-    expected = [(group[0].lower(), group) for group in IterableWrapper(letters).groupby(str.lower, **options)]
-    assert list(run(keyed)) == list(run(keyed.concat())) == expected
-    assert type(keyed) is Grouper
+def test_each_group_has_its_own_key_also_when_the_buffer_is_full(options):
+    letters, options = IterableWrapper("xXyzZxwWwy").sharding_filter(), {"buffer_size": 3, **options}
+    groups = list(TorchGrouper(letters, str.lower, **options))
+    assert list(letters.groupby(str.lower, **options)) == groups
+    expected = [(group[0].lower(), group) for group in groups]
+    assert list(letters.groupby(str.lower, keep_key=True, **options)) == expected
+    assert list(load(TorchGrouper(letters, str.lower, keep_key=True, **options), 1)) == expected

@@ -1,5 +1,6 @@
 """Pipes that repeat each item or the whole source."""
 
+import copy
 import itertools
 import math
 import warnings
@@ -19,7 +20,7 @@ _MAX_EMPTY_PASSES = 1000
 
 @functional_datapipe("repeat")
 class Repeater(Stage[T_co]):
-    """Yield each item `times` times in a row: the same object, not copies. `times` must be 2 or more.
+    """Yield each item `times` times in a row. `times` must be 2 or more. Of a dict or list it yields shallow copies.
 
     >>> list(IterableWrapper("ab").repeat(2))
     ['a', 'a', 'b', 'b']
@@ -36,7 +37,10 @@ class Repeater(Stage[T_co]):
 
     def process_items(self, items: Iterable[T_co]) -> Iterator[T_co]:
         for item in items:
-            yield from itertools.repeat(item, self.times)
+            # `map(input_col=...)` edits a dict or list in place.
+            for _ in range(self.times - 1):
+                yield copy.copy(item) if isinstance(item, (dict, list)) else item
+            yield item
 
     def __len__(self) -> int:
         return input_length(self, self.source_datapipe) * self.times

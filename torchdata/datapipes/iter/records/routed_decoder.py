@@ -56,7 +56,7 @@ class _Decoder:
 
 
 # Before 2.16, torch gives this name to a deprecated pipe of its own, whose default handlers unpickle files of the data
-# set and clip 16-bit images. This is the only name that we take from torch.
+# set and clip 16-bit images.
 IterDataPipe.functions.pop("routed_decode", None)
 
 
