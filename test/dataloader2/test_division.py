@@ -101,6 +101,7 @@ def processes(pipe, **options):
         IterableWrapper(range(6)).sharding_filter(SHARDING_PRIORITIES.DISTRIBUTED),
         numbers(3).mux(IterableWrapper("abc")),
         numbers(4).zip(IterableWrapper("abcd")),
+        numbers(4).zip(IterableWrapper("abcd").filter(str.isalpha)),
         numbers(2).zip_longest(IterableWrapper("abcd")),
     ],
 )
@@ -167,7 +168,12 @@ def test_a_state_may_be_loaded_before_the_process_group_is_made(tmp_path):
 def test_a_zip_that_would_pair_samples_at_random_is_refused(tmp_path):
     paths = write_shards(tmp_path, 2, 7)
     shuffled, stored = TarSamples(paths, shuffle=True), TarSamples(paths)
-    for pipe in shuffled.zip(stored), IterableWrapper(range(14)).zip(shuffled.map(repr)), stored.zip(numbers(14)):
+    for pipe in (
+        shuffled.zip(stored),
+        shuffled.cycle().zip(stored.cycle()),
+        IterableWrapper(range(14)).zip(shuffled.map(repr)),
+        stored.zip(numbers(14)),
+    ):
         with pytest.raises(ValueError, match=r"`zip`.*join"):
             DataLoader2(pipe)
     pairs = list(DataLoader2(stored.map(key_number).zip(TarSamples(paths).map(key_number)), num_workers=2))

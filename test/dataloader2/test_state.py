@@ -211,6 +211,15 @@ def test_a_state_that_is_only_a_graph():
     assert list(DataLoader2.from_state(state, workers())) == [0, 1, 2]
 
 
+def test_a_stored_state_of_a_packed_blend_goes_on_with_the_same_rows(tmp_path, monkeypatch):
+    state, rows = pickle.loads(stored_states.path("3-blend").read_bytes())
+    monkeypatch.chdir(tmp_path)
+    stored_states.write_data()
+    with stored_states.packed_blend(2, 3) as loader:
+        loader.load_state_dict(state)
+        assert take(iter(loader), 100) == rows
+
+
 @pytest.mark.parametrize("name", stored_states.AFTER_A_SOURCE)
 def test_stored_states_in_the_first_order_of_tar_samples_go_on_in_it(name, tmp_path, monkeypatch):
     state, rest = pickle.loads(stored_states.path("2-sources").read_bytes())[name]

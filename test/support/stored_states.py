@@ -7,13 +7,16 @@ import itertools
 import os
 import pickle
 import tempfile
+from operator import itemgetter
+
+import torch
 
 from support.loaders import Rotating, augment, dispatched, take, workers
 from support.programs import ROOT
 from support.shards import checked_key, write_shards
 from torchdata.dataloader2 import DataLoader2, InProcessReadingService
 from torchdata.dataloader2._resume.state import FORMAT_VERSION
-from torchdata.datapipes.iter import FileLister, TarSamples
+from torchdata.datapipes.iter import FileLister, Mix, TarSamples
 
 SERVICES = {"in process": InProcessReadingService(), "workers": workers(2)}
 
@@ -94,6 +97,26 @@ def state_and_next_items(name):
         items = iter(loader) if (steps := AFTER_A_SOURCE[name][2]) else loader
         take(items, steps)
         return loader.state_dict(), list(itertools.islice(items, 30))
+
+
+def tokens(sample):
+    return list(checked_key(sample).encode())
+
+
+def packed_blend(count, weight):
+    first, second = TarSamples(".", shuffle=True, buffer_size=8).split(0.7, 0.3, seed=1)
+    rows = Mix({"a": (first, weight), "b": (second, 1)}).map(tokens).pack_sequences(16, window=10)
+    return DataLoader2(rows.map(itemgetter("input_ids")).map(torch.Tensor.tolist), num_workers=count)
+
+
+def blend_state_and_next_rows():
+    """What `format-3-blend.pickle` has. The last state comes after a change of workers and weights."""
+    with packed_blend(3, 1) as first, packed_blend(2, 3) as second:
+        first.seed(1)
+        take(iter(first), 40)
+        second.load_state_dict(first.state_dict())
+        take(rows := iter(second), 1)
+        return second.state_dict(), take(rows, 100)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Makes sure that workers and ranks do not yield the same samples, and that zipped pipes stay in step."""
 
+import itertools
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -16,6 +18,7 @@ from torchdata.datapipes._chain import Chain
 from torchdata.datapipes._torch_traits import pipe_name
 from torchdata.datapipes._traits import traits_of
 from torchdata.datapipes.iter import IterableWrapper, IterKeyZipper, Zipper, ZipperLongest
+from torchdata.datapipes.iter.seeking.mix import _Cycler
 from torchdata.datapipes.iter.seeking.source import SeekableSource
 from torchdata.datapipes.utils.lengths import known_length
 from torchdata.datapipes.utils.topology import shares_of, upstream_of
@@ -103,9 +106,25 @@ def _is_column_of(pipe: Any, other: Any) -> bool:
     items = pipe.iterable if isinstance(pipe, IterableWrapper) else None
     if isinstance(items, (list, tuple)) and all(item is items[0] for item in items):
         return False
+    lengths = _length(pipe), _length(other)
+    if None not in lengths:
+        return lengths[0] == lengths[1]
+    return not any(_is_endless(each) for each, _ in upstream_of(pipe))
+
+
+def _is_endless(pipe: Any) -> bool:
+    items = pipe.iterable if isinstance(pipe, IterableWrapper) else None
+    return traits_of(pipe).passes == math.inf or isinstance(items, (itertools.repeat, itertools.cycle, itertools.count))
+
+
+def _length(pipe: Any) -> int | None:
     with suppress(Exception):
-        return known_length(pipe) == known_length(other)
-    return False
+        return known_length(pipe)
+    return None
+
+
+def _uncycled(pipe: Any) -> Any:
+    return pipe.sources()[0] if isinstance(pipe, _Cycler) else pipe
 
 
 def check_pairs(datapipe: Any) -> None:
@@ -113,11 +132,12 @@ def check_pairs(datapipe: Any) -> None:
     for pipe, inputs in upstream_of(datapipe) if is_pipe(datapipe) else ():
         chains = [Chain.of(each) for each in inputs] if isinstance(pipe, (Zipper, ZipperLongest)) else []
         # A stage that holds items, such as `shuffle`, says that the pairs are meant to be random.
-        chains = [chain for chain in chains if not any(traits.holds for _, traits in chain.steps)]
-        for (source, _), _ in chains:
-            for (other, _), steps in chains if isinstance(source, SeekableSource) else ():
+        lines = [(_uncycled(head.pipe), steps) for head, steps in chains if not any(s.traits.holds for s in steps)]
+        for source, _ in lines:
+            for other, steps in lines if isinstance(source, SeekableSource) else ():
                 is_divided_otherwise = any(is_sharding_point(stage) for stage, _ in steps)
-                if other is not source and (source.is_random or is_divided_otherwise) and _is_column_of(other, source):
+                is_column = other is not source and _length(other) == _length(source) and _is_column_of(other, source)
+                if is_column and (source.is_random or is_divided_otherwise):
                     raise ValueError(
                         f"`zip` would pair each sample of {pipe_name(source)} with a random one of {pipe_name(other)}, "
                         f"since the two are shuffled or sharded in different ways. To pair samples by key, use "

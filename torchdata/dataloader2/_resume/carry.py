@@ -14,6 +14,8 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
+
 from torchdata.dataloader2._resume import RESTART_HINT, values
 from torchdata.dataloader2._resume.values import Encoded, TooLarge
 from torchdata.dataloader2.graph.references import slot_descriptors, slots_of
@@ -63,12 +65,20 @@ def masked(path: Path) -> Path:
     )
 
 
+def _pipes(datapipe: Any) -> list[Any]:
+    return [pipe for pipe, _ in upstream_of(datapipe)] if is_pipe(datapipe) else []
+
+
+def _in_windows(datapipe: Any) -> set[int]:
+    windows = [pipe for pipe in _pipes(datapipe) if isinstance(pipe, Seekable) and not pipe.cursor_is_count]
+    return {id(inner) for pipe in windows for inner in _pipes(pipe)}
+
+
 def _roots(datapipe: Any, hooks: Iterable[Any]) -> dict[int, Any]:
-    pipes = [pipe for pipe, _ in upstream_of(datapipe)] if is_pipe(datapipe) else []
-    # The stages within windows run afresh for each, and a source that seeks keeps all that it needs in its plan.
-    windows = [pipe for pipe in pipes if isinstance(pipe, Seekable) and not pipe.cursor_is_count]
-    left_out = {id(inner) for pipe in windows for inner, _ in upstream_of(pipe)}
-    roots = [(number, pipe) for number, pipe in enumerate(pipes) if id(pipe) not in left_out]
+    # A user's own stage runs afresh for each window, but a function that a stock stage calls lasts. A source that seeks
+    # keeps all that it needs in its plan.
+    inner = _in_windows(datapipe)
+    roots = [(number, pipe) for number, pipe in enumerate(_pipes(datapipe)) if id(pipe) not in inner or is_stock(pipe)]
     roots += [(-1 - number, hook) for number, hook in enumerate(hooks)]
     return {number: root for number, root in roots if not isinstance(root, Seekable) and _may_change(root)}
 
@@ -88,6 +98,8 @@ class Carry:
             seen[kind := _kind(root)] += 1
             name = self._names[number] = f"{kind} {seen[kind]}"
             self._roots[name] = root
+        inner = _in_windows(datapipe)
+        self._within_windows = {name for name, root in self._roots.items() if id(root) in inner}
         # For each large container: something to compare it with, and its encoded form.
         self._tables: dict[Path, tuple[Any, Encoded]] = {}
         self._first: dict[Path, Encoded] = {}
@@ -117,6 +129,11 @@ class Carry:
 
     def _has_loaded(self, path: Path, value: Encoded) -> bool:
         return isinstance(value, TooLarge) and isinstance(self._first.get(path, _NONE), bytes)
+
+    def has_run_ahead(self, before: Changes, after: Changes) -> bool:
+        """Whether a variable has changed within windows, which read their samples long before the last output."""
+        paths = (path for path in before | after if path[0] in self._within_windows)
+        return any(before.get(path, b"") != after.get(path, b"") for path in paths)
 
     def differing(self, before: Changes, after: Changes) -> tuple[str, ...]:
         """The names of the variables that are not the same in both, but for random generators."""
@@ -235,6 +252,9 @@ def _parts(owner: Any) -> dict[Any, Any]:
     if isinstance(owner, types.CellType):
         return {"cell_contents": owner.cell_contents} if owner != types.CellType() else {}
     parts: dict[Any, Any] = dict(getattr(owner, "__dict__", ()))
+    if isinstance(owner, torch.nn.Module):
+        # A closure may share the model with the training loop, which saves it.
+        return {name: value for name, value in parts.items() if name not in ("_buffers", "_parameters")}
     if is_pipe(owner) and is_stock(owner):
         carried = getattr(type(owner), "_carried", ())
         return {

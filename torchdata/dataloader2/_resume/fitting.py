@@ -121,6 +121,8 @@ class Fitting:
         """What earlier epochs have left in this rank's processes, from the saver's `origin`."""
         if self._told is not None:
             origin = self._told.origin._replace(plans=origin.plans)
+        if self._fast_forward:
+            origin = origin._replace(may_lose=True)
         for changes in () if self._restarts or origin.may_lose else origin.changes:
             for path in (path for path, value in changes.items() if value is None and matters(path, None)):
                 raise lost(path, is_saved=False)
@@ -134,7 +136,7 @@ class Fitting:
         kept = {
             path: value for path, value in first.items() if all(each.get(path) == value for each in children[:then])
         }
-        changes = (main, *[kept] * workers, *children[then:]) if fits else ()
+        fitted = (main, *[kept] * workers, *children[then:]) if fits else ()
         names = {
             described(path)
             for process, each in enumerate(origin.changes)
@@ -144,7 +146,7 @@ class Fitting:
         names |= {"the stages that a reset function has added" for past in origin.history if not past.caches}
         if names and not (self._restarts or self._fast_forward):
             raise self._lost(sorted(names), "in earlier epochs")
-        return Origin((), changes, self._for_all(next(filter(None, origin.plans), {})))
+        return Origin((), fitted, self._for_all(next(filter(None, origin.plans), {})))
 
     def _lost(self, names: Any, when: str) -> ValueError:
         reason = self._misfit or f"The state was saved by rank {self._saved.layout.rank}, or under other settings"

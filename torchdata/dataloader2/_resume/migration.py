@@ -172,7 +172,7 @@ class OldState:
 
 def _padded(stored: Any, length: int, default: Any) -> Any:
     """Format 2 added fields to the ends of the tuples of format 1."""
-    return (*stored, *[default] * (length - len(stored)))
+    return (*stored, *[default] * length)[:length]
 
 
 def _settings(source: Any, fingerprint: dict[str, Any] | None) -> dict[str, Any]:

@@ -49,9 +49,11 @@ class Peers:
 
     def __init__(self, datapipe: Any, service: Any, stored: Callable[[Position], Position]) -> None:
         self._service, self._stored = ranked_member(service), stored
-        self._group: Any = vars(self._service)["group"] if self._service else None
-        self.lockstep = None if self._service is None else self._service.lockstep
-        self.size = 1 if self._service is None else self._group.size
+        self.size, self.lockstep = 1, None
+        if self._service is not None:
+            assert self._service.group is not None
+            self._group = self._service.group
+            self.size, self.lockstep = self._group.size, self._service.lockstep
         self.has_memory = self._is_too_large = False
         if self.size > 1:
             hooks, has_cache = hooks_of(service), any(traits_of(pipe).cache for pipe in pipes_of(datapipe))

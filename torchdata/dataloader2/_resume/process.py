@@ -79,7 +79,8 @@ class ProcessGraph:
         # A position that was found by counting items must be found so again.
         if own_plans and run.chain.is_stateless and (progress.cursor is not None or not progress.items):
             self.current = SeekingPass(run, start, own_plans[0], self.carry, not self._is_main, tick)
-            listings, readers, cursor, obstacle = (), source.share[0], progress.cursor or source.first_cursor, None
+            listings, readers, cursor = (), source.share[0], progress.cursor or source.first_cursor
+            obstacle = self.current.slow_because
         elif progress.cursor is not None:
             raise seeking.cannot_seek()
         else:

@@ -39,9 +39,17 @@ def named_seekables(pipes: list[Any]) -> dict[str, Seekable[Any]]:
 
 def begin_epoch(run: Pass, start: Start) -> Plans:
     """Give each pipe that seeks its saved plan, or have it make a new one. Those within another need none."""
-    plans = {}
-    for name, pipe in named_seekables(run.pipes).items():
-        if name in start.plans if start.plans else id(pipe) not in run.contained:
+    plans, pipes = {}, named_seekables(run.pipes)
+    outermost = [name for name, pipe in pipes.items() if id(pipe) not in run.contained]
+    for name in start.plans or outermost:
+        if (pipe := pipes.get(name)) is not None:
+            is_replaced = name not in start.last_plans and start.last_plans.keys() - outermost
+            if pipe.epoch_size and is_replaced and not (start.plans or start.may_lose):
+                raise ValueError(
+                    f"With `epoch_size`, an epoch goes on where the last one ended, but that one was read through "
+                    f"{', '.join(start.last_plans)}, and not {name}. Put the source and its windows back as they "
+                    "were, or load with `restart_epoch=True` to start the data again."
+                )
             try:
                 plans[name] = pipe.begin_epoch(start.last_plans.get(name), start.plans.get(name))
             except ValueError as error:
@@ -86,6 +94,12 @@ class SeekingPass:
         self._first_changes = carry.changes()
         is_random = seeds_globals and any(traits.looks for traits in self._stages_that_draw())
         self._seed = derived_seed(torch.initial_seed(), digest(plan)) if is_random else None
+        self.slow_because = None
+        if progress.memory == FROM_THE_START and self._cursor < target and start.fast_forward is None:
+            self.slow_because = (
+                "a callable object or closure has changed in a way that cannot be saved. If no later item depends on "
+                "that, as with a cache, load with `fast_forward=True`"
+            )
         if progress.memory is not None:
             if progress.memory.is_changed and progress.memory.changes is not None:
                 carry.restore(progress.memory.changes)
@@ -141,4 +155,5 @@ def memory_of(carry: Carry, first: Changes, cursor: Cursor, is_exact: bool) -> M
     if not carry:
         return None
     changes = carry.changes()
+    is_exact = is_exact and not carry.has_run_ahead(first, changes)
     return Memory(cursor, changes if is_exact else None, changes != first, carry.differing(first, changes))

@@ -142,6 +142,8 @@ def read(state: State, layout: Layout) -> Checkpoint:
         if RANDOMNESS_STATE_KEY_NAME in state and "epoch_status" not in state:
             warnings.warn("This state holds no position, so it starts a new epoch. Save all of its keys.", stacklevel=4)
         return read_seeds(state, layout)
+    if not entries_of(state, layout) and "any_rank" not in state:
+        raise ValueError(f"it has no key 'rank_{layout.job_rank}', nor another rank's. Load the whole of a saved state")
     first, *others = entries_of(state, layout) or [{**state, "position": state["any_rank"]}]
     checkpoint = _read_entry(first)
     if checkpoint.layout.is_in_step or not checkpoint.position.ranks:

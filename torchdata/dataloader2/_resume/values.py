@@ -20,6 +20,8 @@ from torchdata.dataloader2.graph.serialization import dumps
 from torchdata.dataloader2.random import SeedGenerator
 
 MAX_BYTES = 2**20
+# Of a larger array, only a sample is searched for changes.
+_MOST_CHECKED_BYTES = 2**26
 
 _CONTAINERS = collections.deque, collections.OrderedDict, collections.defaultdict, collections.Counter
 _PATHS = pathlib.PurePosixPath, pathlib.PureWindowsPath, pathlib.PosixPath, pathlib.WindowsPath
@@ -55,10 +57,13 @@ def _tensor(raw: bytes, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
     return torch.frombuffer(bytearray(raw), dtype=kind).reshape(shape) if raw else torch.empty(shape, dtype=kind)
 
 
+def _is_plain_tensor(value: Any) -> bool:
+    """One in shared memory belongs to several processes, and so to no worker's state."""
+    return type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided and not value.is_shared()
+
+
 class _PlainPickler(pickle.Pickler):
     """Runs no user's `__reduce__`, and so stops at the first object of a table that is not plain."""
-
-    takes_tensors = False
 
     def reducer_override(self, value: Any) -> Any:
         is_scalar = isinstance(value, numpy.generic)
@@ -66,7 +71,7 @@ class _PlainPickler(pickle.Pickler):
             # numpy's own pickles name functions that can be made to read any memory.
             numpy.save(file := io.BytesIO(), value, allow_pickle=False)
             return _array, (file.getvalue(), is_scalar)
-        if self.takes_tensors and type(value) is torch.Tensor and value.device.type == "cpu":
+        if _is_plain_tensor(value):
             raw = value.detach().contiguous().flatten().view(torch.uint8).numpy().tobytes()
             return _tensor, (raw, str(value.dtype).removeprefix("torch."), tuple(value.shape))
         if isinstance(value, _PLAIN):
@@ -83,7 +88,12 @@ class _BoundedFile(bytearray):
 
 def encode(value: Any) -> Encoded:
     if isinstance(value, numpy.ndarray) and value.nbytes > MAX_BYTES:
-        return None if value.dtype.hasobject else TooLarge(zlib.crc32(value.flat[:: value.size // 4096 + 1].tobytes()))
+        is_read_whole = value.nbytes <= _MOST_CHECKED_BYTES and value.flags.writeable
+        checked = value if is_read_whole else value.flat[:: value.size // 4096 + 1]
+        return None if value.dtype.hasobject else TooLarge(zlib.crc32(checked.tobytes()))
+    if _is_plain_tensor(value) and value.numel() * value.element_size() > MAX_BYTES:
+        # torch counts the changes in place.
+        return TooLarge(0 if value.is_inference() else value._version)
     file = _BoundedFile()
     try:
         _PlainPickler(file, 4).dump(_tagged(value))
@@ -96,10 +106,8 @@ def encode(value: Any) -> Encoded:
 
 def encode_declared(state: Any) -> bytes:
     """What an object's `state_dict` has returned, whatever its size and contents."""
-    pickler = _PlainPickler(file := io.BytesIO(), 4)
-    pickler.takes_tensors = True
     try:
-        pickler.dump(("declared", state))
+        _PlainPickler(file := io.BytesIO(), 4).dump(("declared", state))
     except Exception:
         return dumps(("declared", state))
     return file.getvalue()

@@ -110,3 +110,21 @@ def test_its_order_stays_the_same_for_good():
 def test_bad_sources_and_weights_are_named(pipe, weight, error, words):
     with pytest.raises(error, match=f"'web'.*{words}"):
         Mix({"web": (pipe, weight)})
+
+
+@pytest.mark.parametrize(("size", "weight"), [(10, 0.25), (100, 0.004)])
+def test_weights_hold_over_epochs_that_are_too_short_for_them(size, weight):
+    loader = DataLoader2(mix(size, a=weight, b=1 - weight))
+    seen = Counter(number for _ in range(1000 // size) for number in loader)
+    assert sum(times(seen, "a")) == pytest.approx(1000 * weight, abs=3)
+
+
+def test_a_blend_that_loses_its_epoch_size_goes_on():
+    before = list(first := DataLoader2(mix(100, a=1, b=1)))
+    (second := DataLoader2(mix(a=1, b=1))).load_state_dict(first.state_dict())
+    assert len({*before, *take(iter(second), 100)}) == 200
+
+
+def test_a_small_part_of_a_source_with_an_epoch_size_repeats_nothing():
+    train, validation = made_up([200], epoch_size=150).split(0.9, 0.1)
+    assert [len(set(train)), len(list(validation)), len(set(validation))] == [150, 20, 20]

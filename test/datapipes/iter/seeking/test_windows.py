@@ -2,6 +2,7 @@ import itertools
 import random
 from collections import Counter
 from functools import partial
+from operator import itemgetter
 
 import numpy as np
 import pytest
@@ -156,3 +157,81 @@ def test_an_error_comes_after_the_items_before_it():
 def test_what_cannot_run_in_windows_is_named(pipe, words):
     with pytest.raises(TypeError, match=words):
         pipe.in_windows(2)
+
+
+class Unseen:
+    """A filter of duplicates, which takes numbers that are 100 apart for equal."""
+
+    def __init__(self, seen):
+        self.seen = seen
+
+    def __call__(self, number):
+        is_new, self.seen[1 + number % 100] = not self.seen[1 + number % 100], True
+        return bool(is_new)
+
+
+class Shortened:
+    def __init__(self):
+        self.rng = random.Random(0)
+
+    def __call__(self, document):
+        return document[: self.rng.randint(1, 9)]
+
+
+def ids(row):
+    return row["input_ids"].tolist()
+
+
+@pytest.mark.parametrize(
+    "make_seen",
+    [partial(np.zeros, size, bool) for size in (101, 2_000_000)]
+    + [partial(torch.zeros, size, dtype=torch.bool) for size in (101, 2_000_000)],
+    ids=["array", "large array", "tensor", "large tensor"],
+)
+@pytest.mark.parametrize("service", [lambda: None, partial(workers, 1)], ids=["in process", "worker"])
+def test_what_a_function_remembers_lasts_from_window_to_window_and_past_a_checkpoint(make_seen, service):
+    unique = made_up([120, 80], shuffle=False).filter(Unseen(make_seen()))
+    rest, loader = resumed_after(50, unique, service())
+    assert list(loader) == rest == list(range(50, 100))
+    rows = Mix({"a": (unique, 1)}, epoch_size=200).map(tokens).map(Shortened()).pack_sequences(8, window=20).map(ids)
+    rest, loader = resumed_after(30, rows, service())
+    assert list(loader) == rest != []
+
+
+def length_by(factor, sample):
+    return {"number": sample, "length": 1 + sample * factor % 10}
+
+
+def test_other_lengths_that_make_equally_large_batches_are_noticed():
+    def loader(factor):
+        samples = made_up([200], shuffle=False).map(partial(length_by, factor))
+        return DataLoader2(samples.batch_by_length(40, len_fn=itemgetter("length"), window=200))
+
+    take(iter(first := loader(1)), 15)
+    (second := loader(3)).load_state_dict(first.state_dict())
+    with pytest.raises(ValueError, match="other items"):
+        list(second)
+
+
+def test_a_restart_begins_again_only_the_source_that_has_changed():
+    def loader(size):
+        sources = {"a": (made_up([200]), 1), "b": (made_up([size], first=1000), 1)}
+        return DataLoader2(Mix(sources).shuffle().in_windows(4))
+
+    before = take(iter(first := loader(200)), 61)
+    (second := loader(70)).load_state_dict(first.state_dict(), restart_epoch=True)
+    after = take(iter(second), 144)
+    assert len({number for number in before if number < 1000} & set(after)) <= 1
+    assert set(range(1000, 1070)) <= set(after)
+
+
+def test_windows_that_are_added_between_short_epochs_do_not_start_the_data_again():
+    list(first := DataLoader2(made_up([200], epoch_size=50)))
+    (second := DataLoader2(made_up([200], epoch_size=50).shuffle().in_windows(10))).load_state_dict(first.state_dict())
+    with pytest.raises(ValueError, match=r"epoch_size.*restart_epoch"):
+        list(second)
+
+
+def test_a_stage_may_not_drop_the_end_of_each_window():
+    with pytest.raises(ValueError, match="drop_last"):
+        made_up([200]).batch(16, drop_last=True).in_windows(30)

@@ -166,6 +166,8 @@ def test_bad_shards(shards, error, phrase, tmp_path, monkeypatch):
 
 def test_short_epochs_in_torchs_workers_need_set_epoch(folder):
     pipe = TarSamples(folder, epoch_size=5).map(checked_key)
+    # A look at the data must not count as an epoch's start.
+    next(iter(pipe))
     with pytest.raises(RuntimeError, match="set_epoch"):
         list(DataLoader(pipe, num_workers=1, multiprocessing_context="fork"))
 

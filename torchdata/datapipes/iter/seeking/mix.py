@@ -29,13 +29,13 @@ class _Schedule:
     """Which source each draw of one worker goes to. Positions in checkpoints depend on it.
 
     The sources are halved again and again. Of its first n draws, each half gets its part of n, rounded. Each worker
-    rounds at other thresholds, so that the weights hold over all workers even if each has drawn only once.
+    and each plan rounds at other thresholds, so that the weights hold over all of them even if each draws only once.
     """
 
     def __init__(self, plan: Plan, worker: int) -> None:
         self._names = sorted(name for name, weight in plan["weights"].items() if weight)
         self._sums = [0, *itertools.accumulate(plan["weights"][name] for name in self._names)]
-        self._thresholds = [(worker * stride + (1 << 63)) % (1 << 64) for stride in _STRIDES]
+        self._thresholds = [((plan["turn"] + worker) * stride + (1 << 63)) % (1 << 64) for stride in _STRIDES]
 
     def _in_first_half(self, draws: int, low: int, high: int, level: int) -> int:
         sums, threshold = self._sums, self._thresholds[level % len(_STRIDES)]
@@ -134,20 +134,22 @@ class Mix(Seekable[T_co]):
         return {name: max(round(weight / total * _WHOLE), 1) if weight else 0 for name, weight in self.weights.items()}
 
     def plan(self, seed: int, workers: int, last: Plan | None) -> Plan:
-        if not (self.epoch_size and last and last["size"] is not None):
-            return self._planned(seed, workers, {}, self.epoch_size)
-        ends = [(last["size"],)] * last["workers"]
-        # Between epochs the data may change. Such a source starts again.
-        sources = self._sources()
-        lines = {n: line for n, line in _lines(last, ends).items() if n not in sources or sources[n].fits(line["plan"])}
-        return self._planned(last["seed"], workers, lines, self.epoch_size)
+        if not last or last["size"] is None:
+            return self._planned({"seed": seed, "turn": 0, "workers": 0}, workers, {}, self.epoch_size)
+        # Between epochs the data may change.
+        lines = _lines(self._fitting(last), [(last["size"],)] * last["workers"])
+        return self._planned(last, workers, lines, self.epoch_size)
 
-    def _planned(self, seed: int, workers: int, lines: dict[str, Any], size: int | None) -> Plan:
+    def _fitting(self, plan: Plan) -> Plan:
+        sources, lines = self._sources(), plan["lines"].items()
+        return {**plan, "lines": {n: line for n, line in lines if n not in sources or sources[n].fits(line["plan"])}}
+
+    def _planned(self, last: Plan, workers: int, lines: dict[str, Any], size: int | None) -> Plan:
         """A source's line holds its own plan, and how many samples all earlier plans have drawn from it.
 
         The line of a source that has been removed also keeps its cursors, for the day on which it comes back.
         """
-        weights, lines = self._whole_weights(), dict(lines)
+        weights, lines, seed, turn = self._whole_weights(), dict(lines), last["seed"], last["turn"] + last["workers"]
         for name, source in self._sources().items():
             line, part = lines.get(name), _part(weights[name])
             if line is None:
@@ -155,7 +157,7 @@ class Mix(Seekable[T_co]):
             else:
                 own = _named(name, source.seek_endless, line["plan"], line["cursors"], workers, part)
             lines[name] = {"plan": own, "cursors": [], "drawn": line["drawn"] if line else 0}
-        return {"seed": seed, "workers": workers, "weights": weights, "lines": lines, "size": size}
+        return {"seed": seed, "workers": workers, "weights": weights, "lines": lines, "size": size, "turn": turn}
 
     def seek(self, plan: Plan, cursors: Sequence[Cursor], workers: int) -> Plan:
         saved = plan["workers"], plan["weights"], plan["size"] is None
@@ -171,17 +173,17 @@ class Mix(Seekable[T_co]):
             size -= sum(int(min(count, _limit(plan, worker))) for worker, (count,) in enumerate(cursors))
         else:
             size = self.epoch_size
-        return self._planned(plan["seed"], workers, _lines(plan, cursors), size)
+        return self._planned(plan, workers, _lines(plan, cursors), size)
 
     def read(self, plan: Plan, worker: int, cursor: Cursor) -> Pairs:
         schedule, limit = _Schedule(plan, worker), _limit(plan, worker)
-        streams: dict[str, Iterator[Any]] = {}
+        streams, fitting = dict[str, Iterator[Any]](), self._fitting(plan)["lines"]
         one_pass = max(sum(source.total for source in self._sources().values()) // plan["workers"], 1)
         with ExitStack() as stack:
             for name, count in schedule.counts(cursor[0]).items():
-                # A window that was open in a saved run may name a source that has been removed since.
+                # A window that was open in a saved run may name a source that has been removed or changed since.
                 streams[name] = itertools.repeat(SKIPPED)
-                if name in self.pipes:
+                if name in self.pipes and name in fitting:
                     source, steps = Chain.of(self.pipes[name])
                     samples = source.pipe.read(plan["lines"][name]["plan"], worker, (count,))
                     streams[name] = self._each_through(steps, stack.enter_context(closing(samples)))
@@ -220,7 +222,7 @@ def _part(weight: int) -> float:
 def _lines(plan: Plan, cursors: Sequence[Cursor]) -> dict[str, Any]:
     """The plan's lines, with the cursor of each worker in each."""
     counts, lines = [_counts(plan, worker, cursor) for worker, cursor in enumerate(cursors)], dict(plan["lines"])
-    for name in plan["weights"]:
+    for name in (name for name in plan["weights"] if name in lines):
         own = [each.get(name, 0) for each in counts]
         lines[name] = {"plan": lines[name]["plan"], "cursors": own, "drawn": lines[name]["drawn"] + sum(own)}
     return lines
@@ -242,6 +244,8 @@ def _check_entry(name: Any, entry: Any) -> None:
     if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
         raise ValueError(f"The weight of the source {name!r} must be a number that is 0 or more, but got {weight!r}.")
     source, steps = Chain.of(pipe)
+    if isinstance(source.pipe, _Cycler):
+        raise TypeError(f"Mix repeats its sources by itself. Remove the `cycle()` after the source {name!r}.")
     if not hasattr(type(source.pipe), "plan_endless"):
         raise TypeError(
             f"The source {name!r} cannot seek, because of its {pipe_name(source.pipe)}. Mix takes TarSamples, "

@@ -45,12 +45,14 @@ class Seekable(Pipe[T_co]):
     # How it runs the stages that it contains. A loader that times the stages replaces it.
     run_stage: Callable[..., Iterator[Any]] = staticmethod(run_stage)
 
-    _run_state: ClassVar[tuple[str, ...]] = ("run_stage", "_begun", "_plan", "_cursor", "_is_seeded")
+    _run_state: ClassVar[tuple[str, ...]] = ("run_stage", "_begun", "_plan", "_cursor", "_is_seeded", "_is_led")
     # The plan that a loader has chosen for the next pass, and the plan and cursor of the latest pass.
     _begun: Plan | None = None
     _plan: Plan | None = None
     _cursor: Cursor = ()
     _is_seeded = False
+    # Whether a `DataLoader2` tells it of each epoch.
+    _is_led = False
 
     def plan(self, seed: int, workers: int, last: Plan | None) -> Plan:
         """The plan of a new epoch, as data that JSON could hold. `last` is the plan of the epoch before it.
@@ -78,6 +80,10 @@ class Seekable(Pipe[T_co]):
     def restart(self, plan: Plan, cursors: Sequence[Cursor], workers: int) -> Plan | None:
         """For `restart_epoch=True`: a plan that repeats less than the whole epoch, if the pipe has one."""
         return None
+
+    def _fitting(self, plan: Plan) -> Plan:
+        """The plan without those of its parts whose data has changed, which then start again."""
+        return plan
 
     def describe(self, plan: Plan, cursors: dict[int, Cursor]) -> dict[str, Any]:
         """Entries for `stats()`, given the cursors of some or all workers."""
@@ -120,7 +126,7 @@ class Seekable(Pipe[T_co]):
         if saved is not None and self.seek(saved, [self.first_cursor] * workers, workers) != saved:
             raise ValueError(f"{type(self).__name__} has other settings or workers than when the state was saved.")
         self._begun = saved or self.plan(self._draw_seed() if seed is None else seed, workers, last)
-        self._is_seeded = True
+        self._is_seeded = self._is_led = True
         return self._begun
 
     def _take_seed(self) -> int | None:
@@ -143,7 +149,7 @@ class Seekable(Pipe[T_co]):
             return plan
         if (fixed := self.sources()[0]._epoch) is not None:
             return self._plan_of_epoch(*fixed)
-        if self.epoch_size and not self._is_seeded and get_worker_info() is not None:
+        if self.epoch_size and not self._is_led and get_worker_info() is not None:
             raise RuntimeError(
                 f"{type(self).__name__} cannot tell which epoch this is, so `epoch_size` would repeat samples. With "
                 "torch's DataLoader, call `set_epoch(epoch)` on it before each epoch, or use DataLoader2."

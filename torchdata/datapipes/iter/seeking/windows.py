@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import closing, suppress
 from functools import partial
 from typing import Any
@@ -89,7 +89,8 @@ class Windows(Seekable[T_co]):
     def restart(self, plan: Plan, cursors: Sequence[Cursor], workers: int) -> Plan | None:
         windows, counts = _progress(plan, dict(enumerate(cursors)))
         with suppress(ValueError):
-            source = self._parts()[0].divide_rest(plan["layouts"][-1]["source"], list(counts.values()), workers)
+            own = self._parts()[0]
+            source = own.divide_rest(own._fitting(plan["layouts"][-1]["source"]), list(counts.values()), workers)
             return self._with_open(plan, [[*window[:3], 0, 0] for window in windows], source, workers)
         return None
 
@@ -137,10 +138,11 @@ class Windows(Seekable[T_co]):
                 pipe.set_seed(next(seeds))
             if traits.on_resume is not None:
                 traits.on_resume()
-            items = check.watch(items, traits.looks) if traits.holds else items
+            measure = _length if traits.looks else None
+            items = check.watch(items, getattr(pipe, "len_fn", measure)) if traits.holds else items
             items = self.run_stage(pipe, traits.body or partial(_fed, pipe), items)
-            items = check.watch(items, traits.looks) if traits.holds else items
-        outputs = _seeded(((check.value, item) for item in check.watch(items, False)), seed)
+            items = check.watch(items, measure) if traits.holds else items
+        outputs = _seeded(((check.value, item) for item in check.watch(items, None)), seed)
         if delivered and next(itertools.islice(outputs, delivered - 1, None), (None,))[0] != expected:
             raise ValueError(
                 "A window that was open when the state was saved now gives other items, so going on would lose and "
@@ -179,12 +181,16 @@ class _Check:
             if sample is not SKIPPED:
                 yield sample
 
-    def watch(self, items: Iterator[Any], with_lengths: bool) -> Iterator[Any]:
+    def watch(self, items: Iterator[Any], measure: Callable[[Any], Any] | None) -> Iterator[Any]:
         """Adds to the hash how far the source had been read at each item. A packer depends on the lengths too."""
         for item in items:
-            length = len(item) if with_lengths and isinstance(item, Sized) and getattr(item, "ndim", 1) else 0
+            length = 0 if measure is None else hash(float(measure(item)))
             self.value = ((self.value * 1_000_003 + self._samples + 1) * 8191 + length) % _PRIME
             yield item
+
+
+def _length(item: Any) -> int:
+    return len(item) if isinstance(item, Sized) and getattr(item, "ndim", 1) > 0 else 0
 
 
 def _seeded(outputs: Iterator[Any], seed: int) -> Iterator[Any]:
@@ -243,5 +249,10 @@ def _checked_step(pipe: Any) -> Step:
         raise TypeError(
             f"in_windows cannot run {pipe_name(pipe)} afresh for each window, since that stage reads ahead, repeats "
             "its input or declares a state. Move it after `in_windows`."
+        )
+    if getattr(pipe, "drop_last", False):
+        raise ValueError(
+            f"In windows, {pipe_name(pipe)} would drop samples at the end of each. Remove its `drop_last`, or move it "
+            "after `in_windows`."
         )
     return step

@@ -146,6 +146,9 @@ class ShardedSource(SeekableSource[Sample]):
     def _narrowed(self: Self, subsets: Sequence[_Subset]) -> Self:
         source = copy.copy(self)
         source._sets = tuple(each.narrowed(subset) for each, subset in zip(self._sets, subsets, strict=True))
+        # An epoch of the whole's size would repeat the samples of a small part, such as one for validation.
+        if source.total < (self.epoch_size or 0) <= self.total:
+            source.epoch_size = None
         return source
 
     def join(self: Self, other: "ShardedSource", *, on: str = "__key__") -> Self:
@@ -202,7 +205,7 @@ class ShardedSource(SeekableSource[Sample]):
     @property
     def _ordered(self) -> _ShardSet:
         """The shards that the order is made for. Those that can only be read forwards must have their way."""
-        return min(self._sets, key=lambda each: bool((each.table.units == 1).all()))
+        return min(self._sets, key=lambda each: (each.table.units.all(), (each.table.units == 1).all()))
 
     def fingerprint(self) -> dict[str, Any]:
         """Digests of the data, without its location."""
