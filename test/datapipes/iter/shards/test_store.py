@@ -69,7 +69,7 @@ def test_any_numbers_give_their_samples(request, tmp_path, place, kind):
     assert [key[-9:] for key in shard.store.keys(location, shard.count)] == expected
 
 
-FOLDERS = ["", "", "./", "d/", "a.b/c/", "/", "../", "d//", "./__m__/", "d\\", "é/", "long/" * 20, "\udcff/"]
+FOLDERS = ["", "", "_", "a-", "./", "d/", "a.b/c/", "/", "../", "d//", "./__m__/", "d\\", "é/", "long/" * 20, "\udcff/"]
 OTHERS = ["README", "._a.txt", "d/.hidden", ".txt", "__meta__/a.txt", "folder.d/"]
 
 

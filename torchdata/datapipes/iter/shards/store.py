@@ -120,13 +120,16 @@ class Shard:
 
     def view(self, start: int, stop: int) -> memoryview:
         """A range of the shard, which the caller checks against the index."""
-        if not is_local(self.location) or self.cache is not None:
-            return memoryview(self.fetch(start, stop, is_checked=True).data)
-        with open(self.location, "rb") as file:
-            self.check_size(os.fstat(file.fileno()).st_size)
-            file.seek(start)
-            view = self._buffers.take(stop - start)
-            return view[: file.readinto(view)]
+        if is_local(self.location) and self.cache is None and hasattr(os, "preadv"):
+            # Each system call hands the GIL to another thread, so this makes as few as it can.
+            self.once("size", lambda: self.check_size(os.path.getsize(self.location)))
+            descriptor = os.open(self.location, os.O_RDONLY)
+            try:
+                if os.preadv(descriptor, [view := self._buffers.take(stop - start)], start) == len(view):
+                    return view
+            finally:
+                os.close(descriptor)
+        return memoryview(self.fetch(start, stop, is_checked=True).data)
 
     def check_size(self, size: int | None) -> None:
         if None not in (size, self.count.size) and size != self.count.size and not self.is_damaged():

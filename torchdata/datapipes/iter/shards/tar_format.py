@@ -2,6 +2,7 @@
 
 import io
 import re
+import string
 import struct
 import tarfile
 from array import array
@@ -27,24 +28,22 @@ from torchdata.datapipes.iter.tar.shard import scan_shard, shard_samples
 _IN_OCTAL_FIELD = np.isin(np.arange(256), list(b"01234567 \0"))
 # A header's name, size and type, and the first byte of its name's prefix.
 _fields = struct.Struct("100s24x11s21xB188xB").unpack_from
-_REGULAR, _PAX = b"0x"
+_REGULAR, _PAX, _UNDERSCORE = b"0x_"
 _only_times = re.compile(rb"(?:\d\d [acm]time=[\d.]+\n)+\0").match
 # The start of a name up to its extension, if that needs no normalizing but for a leading "./".
 _plain_stem = re.compile(rb"(?:\./)?(?!__)((?:[^/\\\0.][^/\\\0]*/)*[^/\\\0.]+)").match
+# A stem of only these needs no such search.
+_SIMPLE = (string.digits + "_-" + string.ascii_letters).encode()
+_extensions: dict[bytes, str] = {}
+_new = object.__new__
 
 
-class _Extensions(dict[bytes, str]):
+def _extension_in(rest: bytes) -> str:
     """For what follows a sample's stem in a header's name field, the extension, or "" if it is something else."""
-
-    def __missing__(self, rest: bytes) -> str:
-        if len(self) >= 4096:
-            self.clear()
-        found = re.match(rb"(\.[^/\\\0]*)\0", rest)
-        self[rest] = extension = found[1].decode(ENCODING) if found else ""
-        return extension
-
-
-_extensions = _Extensions()
+    if len(_extensions) >= 4096:
+        _extensions.clear()
+    found = re.match(rb"(\.[^/\\\0]*)\0", rest)
+    return _extensions.setdefault(rest, found[1].decode(ENCODING) if found else "")
 
 
 class TarFormat:
@@ -159,14 +158,21 @@ class _Parser:
                 else:
                     name, start, size = _with_long_name(data, at, stop)
                 if sample is None:
-                    if not (found := _plain_stem(name)):
+                    stem = name.partition(b".")[0]
+                    if stem and not stem.strip(_SIMPLE) and stem[0] != _UNDERSCORE:
+                        key = self.key_folder + stem.decode()
+                    elif found := _plain_stem(name):
+                        stem, key = found[0], self.key_folder + found[1].decode(ENCODING)
+                    else:
                         break
-                    stem, key = found[0], self.key_folder + found[1].decode(ENCODING)
                     sample = {"__key__": key}
-                extension = name.startswith(stem) and _extensions[name[len(stem) :]]
-                if not extension or extension in sample:
+                before, _, rest = name.partition(stem)
+                extension = _extensions.get(rest) or _extension_in(rest)
+                if before or not extension or extension in sample:
                     break
-                sample[extension] = CopiedMember(key, extension, data[start : start + size].tobytes())
+                sample[extension] = member = _new(CopiedMember)
+                member._stem, member._extension = key, extension
+                member._data = member._unread = data[start : start + size].tobytes()
                 at = start + size + 511 & -512
         except (ValueError, struct.error):
             pass

@@ -215,14 +215,15 @@ class _TarMember(StreamWrapper):
 
 
 class CopiedMember(_TarMember):
-    """A member that has its own bytes, and is made with as little work as possible. It pickles as any other."""
+    """A member that has its own bytes, and pickles as any other.
+
+    It is made for every member of an indexed shard, so its maker spares the call of `__init__`. It sets `_stem` and
+    `_extension`, which together are the whole name, and sets both `_data` and `_unread` to the bytes.
+    """
 
     __slots__ = ("_data",)
+    _data: bytes
     _folder = ""
-
-    def __init__(self, key: str, extension: str, data: bytes) -> None:
-        self._stem, self._extension = key, extension
-        self._data = self._unread = data
 
     @property
     def _span(self) -> Span:
