@@ -56,6 +56,14 @@ def object_key(location: str, size: int | None, version: str) -> str:
     return hashlib.sha256(f"{location}\0{size}\0{version}".encode(errors="surrogatepass")).hexdigest()[:32]
 
 
+def warn_of_no_version() -> None:
+    warnings.warn(
+        "The `cache` does not cache files whose store gives no ETag or time of change, since it could not tell when "
+        "they are stale.",
+        stacklevel=1,
+    )
+
+
 def _folder(key: str, offset: int) -> str:
     return f"blocks-2/{key}-{offset // _FOLDER_BYTES}"
 
@@ -89,11 +97,7 @@ class BlockCache:
         if seen is None or version not in (seen.version, None) or (version is None and seen.version is not None):
             seen = self._seen[location] = stores.read_range(location, options, 0, 1, version)
         if seen.version is None or seen.size is None:
-            warnings.warn(
-                "The `cache` does not cache files whose store gives no ETag or time of change, since it could not tell "
-                "when they are stale.",
-                stacklevel=1,
-            )
+            warn_of_no_version()
             return stores.read_range(location, options, start, stop, version)
 
         def fetch(start: int, stop: int) -> bytes:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from torchdata.datapipes._io.redaction import error_like
 from torchdata.datapipes._io.sources import ByteSource, read_ahead_bytes
 from torchdata.datapipes._io.stores import open_source
-from torchdata.datapipes.iter.shards.cache import BlockCache, CachedSource, object_key
+from torchdata.datapipes.iter.shards.cache import BlockCache, CachedSource, object_key, warn_of_no_version
 from torchdata.datapipes.iter.shards.index import crc32
 from torchdata.datapipes.iter.shards.locations import is_local
 
@@ -55,6 +55,8 @@ class Stream:
         source: ByteSource = _LocalFile(location) if self.is_in_place else open_source(location, options)
         if cache is not None and source.version is not None:
             source = CachedSource(source, cache, object_key(location, source.size, source.version))
+        elif cache is not None:
+            warn_of_no_version()
         self._source, self.size, self.version = source, source.size, source.version
         # How many bytes from the start have been read, and their checksum.
         self.position = self.checksum = 0
