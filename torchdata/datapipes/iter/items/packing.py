@@ -46,8 +46,9 @@ class _Packer(Stage[Row], sized=False):
 
     def process_items(self, items: Iterable[Any]) -> Iterator[Row]:
         documents = filter(len, map(self._as_tokens, items))
+        positions = np.arange(self.length, dtype=np.int64)
         for pieces in self._cut(documents) if self.split else self._fitted(documents):
-            yield self._row(pieces)
+            yield self._row(pieces, positions)
 
     def _as_tokens(self, item: Any) -> np.ndarray:
         try:
@@ -87,20 +88,18 @@ class _Packer(Stage[Row], sized=False):
             for row in sorted(_best_fit(sizes, self.length)):
                 yield [chunk[index] for index in row]
 
-    def _row(self, pieces: list[np.ndarray]) -> Row:
-        sizes = [len(piece) for piece in pieces]
-        used = sum(sizes)
+    def _row(self, pieces: list[np.ndarray], positions: np.ndarray) -> Row:
+        used = sum(map(len, pieces))
         if used < self.length:
             # The padding counts as one more document, so that its positions stay below `length` too.
-            sizes.append(self.length - used)
-        input_ids = np.full(self.length, self.pad_id, np.int64)
-        np.concatenate(pieces, out=input_ids[:used], casting="unsafe")
-        starts = np.cumsum(sizes, dtype=np.int64) - sizes
+            pieces = [*pieces, np.full(self.length - used, self.pad_id, np.int64)]
+        input_ids = np.concatenate(pieces, dtype=np.int64, casting="unsafe")
+        position_ids = np.concatenate([positions[: len(piece)] for piece in pieces])
         labels = input_ids.copy()
-        labels[starts] = labels[used:] = _IGNORED
+        labels[position_ids == 0] = labels[used:] = _IGNORED
         return {
             "input_ids": torch.from_numpy(input_ids),
-            "position_ids": torch.from_numpy(np.arange(self.length, dtype=np.int64) - np.repeat(starts, sizes)),
+            "position_ids": torch.from_numpy(position_ids),
             "labels": torch.from_numpy(labels),
         }
 
