@@ -19,12 +19,7 @@ import torch.distributed as dist
 from demo_shards import COLOURS, write_shards
 from tqdm import tqdm
 
-from torchdata.dataloader2 import (
-    DataLoader2,
-    DistributedReadingService,
-    MultiProcessingReadingService,
-    SequentialReadingService,
-)
+from torchdata.dataloader2 import DataLoader2
 from torchdata.datapipes.iter import TarSamples
 from torchdata.datapipes.utils import decode_image, random_resized_crop
 
@@ -38,8 +33,7 @@ def augment(sample: dict[str, Any]) -> tuple[torch.Tensor, int, str]:
 
 def make_loader(shards: str) -> DataLoader2[Any]:
     pipe = TarSamples(shards, shuffle=True, buffer_size=100).map_or_skip(augment).batch(8).collate()
-    service = SequentialReadingService(DistributedReadingService(), MultiProcessingReadingService(num_workers=2))
-    loader: DataLoader2[Any] = DataLoader2(pipe, reading_service=service, save_graph=False)
+    loader: DataLoader2[Any] = DataLoader2(pipe, num_workers=2)
     loader.seed(0)
     return loader
 
@@ -60,7 +54,7 @@ def train(args: argparse.Namespace) -> None:
     with make_loader(args.shards or str(args.folder / "shards")) as loader:
         parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "loader": loader}
         if checkpoint.exists():
-            state = torch.load(checkpoint, weights_only=False)
+            state = torch.load(checkpoint, weights_only=True)
             step = state["step"]
             for name, part in parts.items():
                 part.load_state_dict(state[name])
