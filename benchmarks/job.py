@@ -5,6 +5,7 @@ from pathlib import Path
 
 OURS, OLD = "ours", "torchdata 0.9.0"
 WEBDATASET, SPDL, TORCH, NODES = "webdataset", "spdl", "torch", "torchdata.nodes"
+DATASETS = "datasets"
 
 WORKERS = 2
 BATCH = 64

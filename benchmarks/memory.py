@@ -12,7 +12,7 @@ from benchmarks.speed import check, numbers_in
 _LOOKS_PER_EPOCH = 12
 
 
-def _bytes_in_use() -> int:
+def bytes_in_use() -> int:
     me, total = psutil.Process(), 0
     # With the process that this one was forked from, so that the shares of each page add up to one.
     for process in (psutil.Process(me.ppid()), me, *me.children(recursive=True)):
@@ -27,10 +27,10 @@ def peak(job: Job, corpus: Corpus) -> Figures:
     count, checksum = len(expected), sum(expected)
     del expected
     stride = max(count // BATCH // _LOOKS_PER_EPOCH, 1)
-    before = highest = _bytes_in_use()
+    before = highest = bytes_in_use()
     for index, batch in enumerate(shard_loader(job, Recipe(corpus))):
         count, checksum = count - len(batch), checksum - sum(numbers_in([batch]))
         if index % stride == 0:
-            highest = max(highest, _bytes_in_use())
+            highest = max(highest, bytes_in_use())
     check(count == checksum == 0, job)
     return {"MB": (highest - before) / 1e6}

@@ -15,7 +15,7 @@ from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
-from benchmarks.job import NODES, OLD, OURS, SPDL, TORCH, WEBDATASET, Figures, Job
+from benchmarks.job import DATASETS, NODES, OLD, OURS, SPDL, TORCH, WEBDATASET, Figures, Job
 from benchmarks.places import Unavailable, reachable
 from benchmarks.rows import Row, Workload
 
@@ -26,6 +26,7 @@ LIBRARIES = {
     SPDL: "spdl.io",
     TORCH: "torch",
     NODES: "torchdata.nodes",
+    DATASETS: "datasets",
 }
 _TIMEOUT_SECONDS = 120
 
@@ -54,10 +55,10 @@ def _measure_here(workload: Workload, job: Job, old: Path | None, reply: Connect
         reply.send(traceback.format_exc())
 
 
-def measure(workload: Workload, job: Job, old: Path | None = None) -> Figures:
+def measure(workload: Workload, job: Job, old: Path | None = None, preload: Sequence[str] = ()) -> Figures:
     # Importing torch once, and no contender, more than halves the time of a run.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.speed"])
+    context.set_forkserver_preload(["benchmarks.speed", *preload])
     replies, reply = context.Pipe(duplex=False)
     process = context.Process(target=_measure_here, args=(workload, job, old, reply))
     with replies, reply:

@@ -9,6 +9,7 @@ import pytest
 
 from support.programs import ROOT, python
 from support.resources import no_leaks
+from torchdata.datapipes.iter import IterableWrapper
 
 for module in ("PIL", "matplotlib", "psutil"):
     pytest.importorskip(module)
@@ -97,6 +98,22 @@ def test_more_data_takes_no_more_room(tmp_path, package):
 def test_the_tar_samples_benchmark_fills_its_tables():
     output = python("-m", "benchmarks.samples", "--quick", cwd=ROOT).stdout
     assert [len(each.splitlines()) - 2 for each in output.strip().split("\n\n")] == [3, 4, 3, 2]
+
+
+def test_the_text_benchmark_fills_its_table():
+    pytest.importorskip("datasets")
+    output = python("-m", "benchmarks.text", "--quick", "--repeats=1", cwd=ROOT).stdout
+    rows = [line.split(" | ") for line in output.splitlines() if line.startswith(("| Parquet", "| JSON Lines"))]
+    assert [cells[1] for cells in rows] == ["ours", "datasets"] * 2 and all(number(cells[2]) > 0 for cells in rows)
+
+
+def test_the_text_benchmark_has_its_peer_make_the_same_rows(package):
+    pytest.importorskip("pyarrow")
+    from benchmarks.text import pack, tokenize
+
+    texts = [letter * size for letter, size in zip("abcde", (5, 2043, 5000, 1, 70), strict=True)]
+    (ours,) = IterableWrapper([tokenize({"text": text}) for text in texts]).pack_sequences(2048).batch(9).collate()
+    assert all(ours.pop(name).tolist() == rows.tolist() for name, rows in pack(texts).items()) and not ours
 
 
 def test_wrong_items_give_no_figure(tmp_path, package):
