@@ -32,7 +32,7 @@ def make_loader(shards: list[str], total: int | None, workers: int) -> DataLoade
     pipe = pipe.shuffle(buffer_size=1000).map(partial(decode_sample, extended=True, upright_rgb=True))
     if total is not None:
         pipe = pipe.set_length(total)
-    return DataLoader2(pipe, reading_service=MultiProcessingReadingService(workers), profile=True, save_graph=False)
+    return DataLoader2(pipe, reading_service=MultiProcessingReadingService(workers), profile=True)
 
 
 def run(shards: list[str], total: int | None, epochs: int, workers: int) -> None:
