@@ -6,24 +6,17 @@ Without shards, it writes a few of its own. It needs the `images` and `progress`
 """
 
 import argparse
-import re
 import sys
 import tempfile
-import warnings
 from functools import partial
 from pathlib import Path
 
 from demo_shards import write_shards
 from tqdm import tqdm
 
-from torchdata.dataloader2 import DataLoader2, MultiProcessingReadingService
+from torchdata.dataloader2 import DataLoader2
 from torchdata.datapipes.iter import IterableWrapper
 from torchdata.datapipes.utils import decode_sample
-
-# Training would go on after these warnings, but the counts printed here would not be those of real samples.
-# At the top level, so that spawned workers set the filter too.
-BAD_SHARD = "webdataset (?:got more files|made one sample).*"
-warnings.filterwarnings("error", BAD_SHARD)
 
 
 def make_loader(shards: list[str], total: int | None, workers: int) -> DataLoader2:
@@ -32,7 +25,7 @@ def make_loader(shards: list[str], total: int | None, workers: int) -> DataLoade
     pipe = pipe.shuffle(buffer_size=1000).map(partial(decode_sample, extended=True, upright_rgb=True))
     if total is not None:
         pipe = pipe.set_length(total)
-    return DataLoader2(pipe, reading_service=MultiProcessingReadingService(workers), profile=True)
+    return DataLoader2(pipe, num_workers=workers, profile=True)
 
 
 def run(shards: list[str], total: int | None, epochs: int, workers: int) -> None:
@@ -76,11 +69,7 @@ def main() -> None:
             parser.error(f"{path} is neither a tar file nor a folder of tar files")
         shards += map(str, found)
     if shards:
-        try:
-            run(shards, None, args.epochs, args.workers)
-        except UserWarning as error:
-            # An error from a worker also holds its traceback.
-            sys.exit((re.findall(BAD_SHARD, str(error)) or [str(error)])[-1])
+        run(shards, None, args.epochs, args.workers)
         return
     with tempfile.TemporaryDirectory() as folder:
         print("Writing 4 shards of 250 JPEGs.")

@@ -29,5 +29,5 @@ def test_shuffle_then_decode_fails_on_samples_that_fell_apart(tmp_path):
     write_tar(tmp_path / "unsorted.tar", [f"{number}{end}" for end in (".txt", ".bin") for number in range(20)])
     result = script(EXAMPLE, tmp_path, cwd=tmp_path, check=False)
     assert result.returncode == 1
-    assert "tar --sort=name" in result.stderr.splitlines()[-1]
+    assert "tar --sort=name" in result.stderr
     assert "Epoch" not in result.stdout

@@ -1,5 +1,6 @@
 """Prints the first seeded epoch of many set-ups. Runs on torchdata 0.9.0 too, so it imports nothing of ours."""
 
+import inspect
 import json
 import multiprocessing
 import os
@@ -70,6 +71,8 @@ def services():
 
 # Never shut down, since that sometimes hangs in 0.9.0.
 LOADERS = []
+# Some pipelines have a source that nothing divides, which 0.9.0 runs without being asked to.
+OPTIONS = {name: True for name in inspect.signature(dataloader2.DataLoader2).parameters if name == "allow_unsharded"}
 
 
 def epochs():
@@ -81,7 +84,7 @@ def epochs():
                 continue
             for seed_globals in random.seed, numpy.random.seed, torch.manual_seed:
                 seed_globals(1)
-            LOADERS.append(loader := dataloader2.DataLoader2(build(), reading_service=service))
+            LOADERS.append(loader := dataloader2.DataLoader2(build(), reading_service=service, **OPTIONS))
             loader.seed(2**64 - 1 if pipe_name == "branches" else 7)
             found[f"{pipe_name}, {service_name}"] = list(loader)
             for child in multiprocessing.active_children():

@@ -74,12 +74,15 @@ def cached(pipe, stages=1):
 
 @program
 def functional_names():
-    return [sorted(set(base.functions) - {"map_or_skip", "save_to_shards"}) for base in (IterDataPipe, MapDataPipe)]
+    added = {"batch_by_length", "in_windows", "map_or_skip", "pack_sequences", "save_to_shards"}
+    return [sorted(set(base.functions) - added) for base in (IterDataPipe, MapDataPipe)]
 
 
 @program
 def exported_names():
-    return sorted(set(pipes.__all__) - {"MapOrSkip", "ShardSaver", "TarSamples", "basichandlers", "imagehandler"})
+    added = {"MapOrSkip", "ShardSaver", "basichandlers", "imagehandler", "LengthBatcher", "SequencePacker", "Windows"}
+    added |= {"JsonlSamples", "Mix", "ParquetSamples", "SeekableSource", "TarSamples"}
+    return sorted(set(pipes.__all__) - added)
 
 
 @program
@@ -261,7 +264,7 @@ STAGES = {
     "async_map_batches": lambda pipe: pipe.async_map_batches(same, 2),
     "async_map_batches, unsized": lambda pipe: pipe.filter(bool).async_map_batches(same, 2),
     "async_map_batches, not flat": lambda pipe: pipe.async_map_batches(same, 2, flatten=False),
-    "random_split": lambda pipe: pipe.random_split({"a": 1, "b": 1}, seed=0, target="a"),
+    "random_split": lambda pipe: numbers(12).random_split({"a": 1, "b": 1}, seed=0, target="a").zip(pipe),
     "round_robin_demux": lambda pipe: IterDataPipe.functions["zip"](*pipe.round_robin_demux(2)),
     "unzip": lambda pipe: pipe.enumerate().unzip(2, columns_to_skip=[0])[0],
     "bucketbatch": lambda pipe: pipe.bucketbatch(2, batch_num=2, bucket_num=2, sort_key=sorted),

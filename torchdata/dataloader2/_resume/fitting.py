@@ -178,7 +178,7 @@ class Fitting:
             )
             outline.check_order(saved.outline, self._graph.outline(True) if has_lists else own, self._is_own)
         if self._is_own:
-            return position
+            return position._replace(origin=self._own_origin(position.origin))
         told, taken = self._told, self._own_record()[0]
         if told is None or not told.items:
             logger.warning(

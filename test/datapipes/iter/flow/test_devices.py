@@ -130,7 +130,6 @@ def test_a_released_pipe_keeps_its_device_on_one_rank_if_it_exists(gpu):
     assert (list(as_released(7)), list(as_released(8))) == ([(7, 7)], [(1, 1)])
 
 
-@pytest.mark.filterwarnings("ignore:The pipeline in the state replaces")
 def test_on_ranks(gpu):
     def devices(rank):
         gpu.set_device(rank + 1)
@@ -140,7 +139,7 @@ def test_on_ranks(gpu):
         for device in None, rank + 5:
             states = [DataLoader2(pinned(device), save_graph=True).state_dict()]
             torch.distributed.broadcast_object_list(states)
-            seen += DataLoader2.from_state(states[0], None)
+            seen += DataLoader2.from_state(states[0], allow_unsharded=True)
         return [*seen, *as_released(7)]
 
     assert on_ranks(devices) == [[1, (1, 1), (5, 5), (1, 1)], [2, (2, 2), (2, 2), (2, 2)]]
