@@ -91,9 +91,13 @@ def _loader(job: Job, suffix: str) -> Iterable[dict[str, Any]]:
     return torch.utils.data.DataLoader(data, batch_size=_BATCH, num_workers=WORKERS)
 
 
-def epoch(job: Job, suffix: str, tokens: int, looks: bool) -> Figures:
-    """Run one epoch. Looking at the memory takes time, so the speed counts only without `looks`."""
-    expected, seen = tokens * job.scale, 0
+def epoch(job: Job, suffix: str, tokens: int, looks: bool, whole: bool) -> Figures:
+    """Run one epoch, or without `whole` as much of it as one copy of the data has tokens.
+
+    Looking at the memory takes time, so the speed counts only without `looks`.
+    """
+    is_cut = job.scale > 1 and not whole
+    expected, seen = tokens * (1 if is_cut else job.scale), 0
     stride = max(expected // (_LENGTH * _BATCH * _LOOKS), 1)
     with tempfile.TemporaryDirectory(dir=job.folder) as cache:
         # So that each run counts its JSON Lines files anew.
@@ -106,14 +110,17 @@ def epoch(job: Job, suffix: str, tokens: int, looks: bool) -> Figures:
             seen += np.count_nonzero(batch["input_ids"].numpy())
             if looks and index % stride == 0:
                 highest = max(highest, bytes_in_use())
+            if is_cut and seen >= expected:
+                break
         seconds = perf_counter() - opened
-    check(seen == expected, job)
+    check(seen >= expected if is_cut else seen == expected, job)
     return {"speed": seen / seconds / 1e6, "open": opened - start, "MB": (highest - before) / 1e6}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.text", description=__doc__)
-    parser.add_argument("--repeats", type=int, default=3, help="how many timings to take the median of")
+    parser.add_argument("--repeats", type=int, default=1, help="how many timings to take the median of")
+    parser.add_argument("--whole", action="store_true", help="read all of the tenfold data, and not only a tenth")
     parser.add_argument("--quick", action="store_true", help="use tiny data, whose figures mean nothing")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
@@ -126,7 +133,9 @@ def main() -> None:
         )
         print("|---|---|--:|--:|--:|--:|--:|")
         for suffix, title in FORMATS.items():
-            timed, watched = (Workload("text:epoch", arguments=(suffix, tokens, looks)) for looks in (False, True))
+            timed, watched = (
+                Workload("text:epoch", arguments=(suffix, tokens, looks, arguments.whole)) for looks in (False, True)
+            )
             turns = [[measure(timed, job, preload=_PRELOAD) for job in jobs] for _ in range(arguments.repeats)]
             speeds = [statistics.median(run["speed"] for run in runs) for runs in zip(*turns, strict=True)]
             for job, speed, last in zip(jobs, speeds, turns[-1], strict=True):
