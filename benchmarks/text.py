@@ -98,7 +98,7 @@ def epoch(job: Job, suffix: str, tokens: int, looks: bool, whole: bool) -> Figur
     """
     is_cut = job.scale > 1 and not whole
     expected, seen = tokens * (1 if is_cut else job.scale), 0
-    stride = max(expected // (_LENGTH * _BATCH * _LOOKS), 1)
+    stride = expected if job.quick else expected // (_LENGTH * _BATCH * _LOOKS)
     with tempfile.TemporaryDirectory(dir=job.folder) as cache:
         # So that each run counts its JSON Lines files anew.
         os.environ["XDG_CACHE_HOME"] = cache
