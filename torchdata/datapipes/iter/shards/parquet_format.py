@@ -184,6 +184,9 @@ class _Reader:
             found = [self._batch and (self._batch, number - self._rows.start) for number in wanted]
             # A few rows must not keep their whole batch in memory.
             records += found if 4 * len(found) >= len(self._rows) else map(build, found)
+        # This reader may be kept for rounds to come.
+        if self._parquet is not None and numbers and numbers[-1] + 1 == self._rows.stop:
+            self._batch = None
         return LazySamples(build, records)
 
     def _parts(self, group: int) -> list[Any]:
@@ -212,13 +215,17 @@ class _Reader:
                 if group > self._fetched:
                     self._fetch_ahead(numbers, at)
                 size = sum(part.total_uncompressed_size for part in self._parts(group))
-                rows = min(_BUFFER_BYTES * (starts[group + 1] - starts[group]) // (size + 1) + 1, _MOST_BATCH_ROWS)
+                # The buffers of an open row group take more memory than all the rows of a small one.
+                at_once = size if size <= 4 * _BUFFER_BYTES else _BUFFER_BYTES
+                rows = min(at_once * (starts[group + 1] - starts[group]) // (size + 1) + 1, _MOST_BATCH_ROWS)
                 self._batches = self._parquet.reader.iter_batches(rows, [group], self._leaves, use_threads=False)
             while numbers[at] not in self._rows:
                 if (batch := next(self._batches, None)) is None:
                     raise OSError("a row group has fewer rows than the footer says")
                 self._rows = range(self._rows.stop, self._rows.stop + batch.num_rows)
                 self._batch = [(name, batch.column(name)) for name in self._columns or batch.schema.names]
+            if self._rows.stop == starts[group + 1]:
+                self._batches = iter(())
             if group == self._fetched:
                 self._file.ahead = {}
         except (_arrow().ArrowException, OSError) as error:
