@@ -86,6 +86,10 @@ def dataloader2(pipe: Any) -> Any:
 def shard_pipe(job: Job, recipe: Recipe, decode: Callable[[Any], Decoded]) -> Any:
     from torchdata.datapipes.iter import IterableWrapper
 
+    if recipe.corpus.is_indexed:
+        from torchdata.datapipes.iter import TarSamples
+
+        return TarSamples(recipe.corpus.paths(job), shuffle=True).map(decode).batch(BATCH)
     pipe = IterableWrapper(recipe.corpus.paths(job)).sharding_filter()
     pipe = (pipe.read_from_http() if job.place == HTTP else pipe.open_files("b")).load_from_tar()
     if job.contender == OLD and recipe.corpus.is_gzipped:

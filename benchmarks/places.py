@@ -99,7 +99,9 @@ class _SlowStore(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         time.sleep(_REPLY_SECONDS)
-        with open(os.path.basename(self.path), "rb") as file, suppress(ConnectionError):
+        if ".." in self.path or not os.path.isfile(path := self.path.lstrip("/")):
+            return self.send_error(404)
+        with open(path, "rb") as file, suppress(ConnectionError):
             size = os.fstat(file.fileno()).st_size
             asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
             at, stop = (int(asked[1]), min(int(asked[2] or size) + 1, size)) if asked else (0, size)

@@ -1,7 +1,7 @@
 """What is measured, for whom, and what must hold."""
 
 from ctypes.util import find_library
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from benchmarks import shards
 from benchmarks.job import NODES, OLD, OURS, SPDL, TORCH, WEBDATASET
@@ -71,6 +71,11 @@ _walk_rows = Workload("speed:walk_table", (OLD, TORCH))
 _memory = Workload("memory:peak", _READERS, shards.SMALL)
 _memory_large = Workload("memory:peak", _READERS, shards.LARGE)
 _resume = Workload("resume:resuming", (), shards.PHOTOS)
+_indexed = Workload("speed:shard_epochs", (WEBDATASET, SPDL), replace(shards.SMALL, is_indexed=True))
+_indexed_cold, _indexed_http = (
+    Workload("speed:stored_epochs", (WEBDATASET, SPDL), replace(shards.LARGE, is_indexed=True), place=place)
+    for place in (COLD, HTTP)
+)
 
 
 def _stored(place: str, title: str) -> list[Row]:
@@ -97,6 +102,9 @@ ROWS = (
     *_stored(COLD, "Cold disk"),
     *_stored(MOUNT, "Slow mount"),
     *_stored(HTTP, "Distant server"),
+    Row("indexed", "`TarSamples`, 8 kB samples", "samples/s", _indexed, "later"),
+    Row("indexed-cold", "`TarSamples`, cold disk, 200 kB samples", "samples/s", _indexed_cold, "slower"),
+    Row("indexed-http", "`TarSamples`, distant server, 200 kB samples", "samples/s", _indexed_http, "slower"),
     Row("reset", "Epochs of ten samples", "epochs/s", _reset, "later"),
     Row("start", "First sample, decoding after the shuffle", "ms", _late, "ms"),
     Row("start-decoded", "First sample, decoding before it", "ms", _early, "ms"),

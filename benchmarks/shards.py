@@ -4,6 +4,8 @@ import io
 import itertools
 import os
 import random
+import subprocess
+import sys
 import tarfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -54,6 +56,8 @@ class Corpus:
     contents: Callable[[random.Random], Iterator[bytes]]
     is_gzipped: bool = False
     has_long_names: bool = False
+    # Whether we read it through `TarSamples`.
+    is_indexed: bool = False
 
     @property
     def is_jpeg(self) -> bool:
@@ -77,6 +81,9 @@ class Corpus:
             else:
                 # To a reader this is one more shard, and it takes no room.
                 os.link(paths[number % SHARDS], path)
+        if self.is_indexed and not (job.folder / ".torchdata-index" / f"{Path(paths[-1]).name}.idx").exists():
+            command = [sys.executable, "-m", "torchdata.datapipes", "index", *paths]
+            subprocess.run(command, check=True, capture_output=True)
 
     def _write_shard(self, path: Path, shard: int, samples: int) -> None:
         # GNU tar's format, in which a name of over 100 bytes takes a header of its own.

@@ -45,7 +45,7 @@ def test_every_row_is_measured_and_written(tmp_path, package):
     printed = benchmarks("--peers", "old", "nodes", "--write", tmp_path).stdout
     rows = table(printed)
     left_out = re.findall(r"^`(\S+)` is left out", printed, re.MULTILINE)
-    assert set(left_out) <= {"cold", "cold-large", "mount", "mount-large"}
+    assert set(left_out) <= {"cold", "cold-large", "indexed-cold", "mount", "mount-large"}
     assert list(rows) == [row.name for row in package.rows.ROWS if row.name not in left_out]
     assert number(rows.pop("resume-decoded")["ours"]) <= 10
     assert all(number(cells["ours"]) > 0 for cells in rows.values())
