@@ -31,7 +31,7 @@ _FILES, _DOCUMENTS_PER_FILE, _ROW_GROUP = 20, 2000, 1000
 _LENGTH, _BATCH, _BUFFER = 2048, 8, 10_000
 _MORE, _LOOKS = 10, 12
 # These imports take seconds, so they are made once for all measurements.
-_PRELOAD = ("datasets", "torchdata.dataloader2", "benchmarks.text")
+_PRELOAD = ("datasets", "torchdata.dataloader2", "benchmarks.speed")
 
 
 def write(job: Job) -> int:
