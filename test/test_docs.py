@@ -91,7 +91,7 @@ def test_the_reference_has_every_functional_form():
     rows = [line.split(" | ") for line in (ROOT / "docs" / "reference.md").read_text().splitlines()]
     listed = {name for cells in rows if len(cells) == 3 for name in re.findall(r"`(\w+)", cells[1])}
     stub = (ROOT / "torchdata" / "datapipes" / "_forms.pyi").read_text()
-    assert listed == set(re.findall(r"^    def ([a-z]\w*)", stub, re.MULTILINE))
+    assert listed == set(re.findall(r"^    (\w+) = ", stub, re.MULTILINE))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -36,6 +36,8 @@ assert_type(samples.enumerate().to_map_datapipe().map(str).unzip(2), list[MapDat
 assert_type(SequenceWrapper("ab").in_memory_cache().to_iter_datapipe().repeat(2), IterDataPipe[Any])
 train, test = samples.random_split({"train": 9, "test": 1}, seed=0)
 takes_any(samples.zip_longest(torch.utils.data.datapipes.iter.IterableWrapper([]), fill_value=0))
+assert_type(samples.random_split({"train": 1}, seed=0, target="train"), Any)
+print(samples.groupby(len, keep_key=True).mux_longest(samples, samples).memory_cell(3).routed_decode(key_fn=str))
 print(len(samples), list(samples), DataLoader2(samples), samples.registered_elsewhere())
 
 samples.header("5")  # arg-type
@@ -46,6 +48,9 @@ Header(samples).repeat()  # call-arg
 Mine().cycle("twice")  # arg-type
 samples.batch("2")  # arg-type
 SequenceWrapper("ab").map(str).unzip("2")  # arg-type
+samples.random_split({"train": 1})  # call-arg
+samples.zip_longest("ab")  # arg-type
+samples.prefetch(size=2)  # call-arg
 """
 
 
@@ -59,7 +64,7 @@ def test_the_stub_is_up_to_date():
 def test_the_stub_has_every_form(base):
     (cls,) = (node for node in ast.parse(TOOL["STUB"].read_text()).body if getattr(node, "name", "") == base.__name__)
     forms = {name for name in base.functions if not name.startswith("_")} - {"trace_as_dataframe"}
-    assert forms <= {method.name for method in cls.body}
+    assert forms <= {member.targets[0].id for member in cls.body if isinstance(member, ast.Assign)}
 
 
 @pytest.mark.timeout(400)
