@@ -93,3 +93,9 @@ def test_unzip_skips_columns_and_does_not_end_at_a_short_item():
     assert list(first) == [1, 4]
     with pytest.raises(ValueError, match="without a column 2"):
         list(third)
+
+
+def test_a_missing_key_shows_no_credentials():
+    with pytest.raises(IndexError, match=r"host/a\.tar") as caught:
+        IterableWrapper([]).to_map_datapipe()["https://host/a.tar?sig=hunter2"]
+    assert "hunter2" not in str(caught.value)

@@ -68,7 +68,8 @@ class IterToMapConverter(MapPipe[Any]):
         try:
             return self._loaded()[index]
         except KeyError:
-            raise IndexError(f"Index {index!r} is invalid for IterToMapConverter: no item has that key.") from None
+            key = shown_key(index)
+            raise IndexError(f"Index {key!r} is invalid for IterToMapConverter: no item has that key.") from None
 
     def __len__(self) -> int:
         if self._map is None:

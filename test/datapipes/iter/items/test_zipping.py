@@ -1,5 +1,6 @@
 import io
 import operator
+import traceback
 
 import pytest
 
@@ -38,3 +39,11 @@ def test_unmatched_streams_are_closed_and_matched_ones_are_not():
 def test_a_key_that_the_map_lacks_is_a_key_error(values):
     with pytest.raises(KeyError, match=r"1, from `key_fn`, is not a valid key in the given MapDataPipe"):
         list(numbers().zip_with_map(SequenceWrapper(values), abs))
+
+
+@pytest.mark.parametrize("table", [SequenceWrapper({}), IterableWrapper([]).to_map_datapipe()])
+def test_a_missing_key_shows_no_credentials(table):
+    urls = ["https://host/a.tar?sig=" + "hunter2"]
+    with pytest.raises(KeyError, match=r"host/a\.tar") as caught:
+        list(IterableWrapper(urls).zip_with_map(table, str))
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value))

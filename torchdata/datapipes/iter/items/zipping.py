@@ -157,9 +157,11 @@ class MapKeyZipper(Pipe[Any]):
         try:
             return self.map_datapipe[key]
         except LookupError as error:
+            # The map's own error would show the credentials in a key that is a signed URL.
+            cause = None if isinstance(key, str) and shown_key(key) != key else error
             raise KeyError(
                 f"{shown_key(key)!r}, from `key_fn`, is not a valid key in the given MapDataPipe."
-            ) from error
+            ) from cause
 
     def __iter__(self) -> Iterator[Any]:
         yield from _joined(self, self.source_iterdatapipe, self._find)
