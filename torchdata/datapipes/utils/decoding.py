@@ -4,7 +4,8 @@ import io
 import json
 import zipfile
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy
 
@@ -28,54 +29,18 @@ MAX_UNPACKED_BYTES = 1 << 28
 _MAX_ARRAY_HEADER_BYTES = 1 << 20
 
 
-class _Context(NamedTuple):
-    """One member's name, and the arguments of `decode_sample`."""
-
-    name: str
-    handlers: Handlers
-    decoders: Mapping[str, Callable[[bytes, "_Context"], Any]]
-    upright_rgb: bool
-    max_unpacked_bytes: int
-
-    @property
-    def extension(self) -> str:
-        return self.name.rpartition(".")[2].lower()
-
-    def check_size(self, size: int) -> None:
-        if size > self.max_unpacked_bytes:
-            raise ValueError(
-                f"it unpacks to more than the limit of {self.max_unpacked_bytes} bytes. If that is right, pass a "
-                "higher `max_unpacked_bytes`."
-            )
+def _check_size(limit: int, size: int) -> None:
+    if size > limit:
+        raise ValueError(
+            f"it unpacks to more than the limit of {limit} bytes. If that is right, pass a higher `max_unpacked_bytes`."
+        )
 
 
-def _image(data: bytes, context: _Context) -> Any:
-    image = open_image(data, None if context.upright_rgb else check_values)
-    remember_source(image, FORMAT_OF_EXTENSION[context.extension], data)
-    return as_upright_rgb(image) if context.upright_rgb else image
-
-
-def _audio(data: bytes, context: _Context) -> Any:
-    return decode_audio(data, context.extension, context.check_size)
-
-
-def _text(data: bytes, context: _Context) -> str:
-    return data.decode("utf-8-sig")
-
-
-def _label(data: bytes, context: _Context) -> int:
-    return int(_text(data, context))
-
-
-def _json(data: bytes, context: _Context) -> Any:
-    return json.loads(data)
-
-
-def _json_lines(data: bytes, context: _Context) -> list[Any]:
+def _json_lines(data: bytes) -> list[Any]:
     values = []
     for number, line in enumerate(data.splitlines(), 1):
         try:
-            if text := _text(line, context).strip():
+            if text := line.decode("utf-8-sig").strip():
                 values.append(json.loads(text))
         except json.JSONDecodeError as error:
             raise ValueError(f"{error.msg}: line {number} column {error.colno}") from None
@@ -89,16 +54,12 @@ def _read_array(file: Any) -> Any:
     return array
 
 
-def _array(data: bytes, context: _Context) -> Any:
-    return _read_array(io.BytesIO(data))
-
-
-def _arrays(data: bytes, context: _Context) -> dict[str, Any]:
+def _arrays(data: bytes, limit: int) -> dict[str, Any]:
     arrays = {}
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         # `zipfile` reads no more of a member than the size that it claims.
         if (size := sum(entry.file_size for entry in archive.infolist())) > len(data):
-            context.check_size(size)
+            _check_size(limit, size)
         for entry in archive.infolist():
             with archive.open(entry) as file:
                 name = entry.filename.removesuffix(".npy")
@@ -106,30 +67,33 @@ def _arrays(data: bytes, context: _Context) -> dict[str, Any]:
     return arrays
 
 
-def _unpacked(data: bytes, context: _Context) -> bytes:
-    compression = compression_of(data) or COMPRESSION_OF_EXTENSION[context.extension]
+def _unpacked(data: bytes, name: str, extension: str, limit: int) -> bytes:
     unpacked = io.BytesIO()
-    for chunk in unpack(io.BytesIO(data), compression, context.name):
-        context.check_size(unpacked.tell() + len(chunk))
+    for chunk in unpack(io.BytesIO(data), compression_of(data) or COMPRESSION_OF_EXTENSION[extension], name):
+        _check_size(limit, unpacked.tell() + len(chunk))
         unpacked.write(chunk)
     return unpacked.getvalue()
 
 
-_DECODERS: dict[str, Callable[[bytes, _Context], Any]] = {
-    **dict.fromkeys(["jpg", "jpeg", "png"], _image),
-    "json": _json,
-    "txt": _text,
-    "cls": _label,
-    "npy": _array,
-}
-_EXTENDED_DECODERS = _DECODERS | {
-    **dict.fromkeys(FORMAT_OF_EXTENSION, _image),
-    **dict.fromkeys(COMPRESSION_OF_EXTENSION, _unpacked),
-    **dict.fromkeys(AUDIO_FORMATS, _audio),
+def _value(data: bytes, extension: str, upright_rgb: bool, limit: int) -> Any:
+    if extension in FORMAT_OF_EXTENSION:
+        image = open_image(data, None if upright_rgb else check_values)
+        remember_source(image, FORMAT_OF_EXTENSION[extension], data)
+        return as_upright_rgb(image) if upright_rgb else image
+    if extension in AUDIO_FORMATS:
+        return decode_audio(data, extension, partial(_check_size, limit))
+    return _arrays(data, limit) if extension == "npz" else _PLAIN_DECODERS[extension](data)
+
+
+_PLAIN_DECODERS: dict[str, Callable[[bytes], Any]] = {
+    **dict.fromkeys(["txt", "text"], lambda data: data.decode("utf-8-sig")),
+    "cls": lambda data: int(data.decode("utf-8-sig")),
+    "json": json.loads,
     "jsonl": _json_lines,
-    "text": _text,
-    "npz": _arrays,
+    "npy": lambda data: _read_array(io.BytesIO(data)),
 }
+_USUAL_EXTENSIONS = {"jpg", "jpeg", "png", "json", "txt", "cls", "npy"}
+_ALL_EXTENSIONS = {"npz", *_PLAIN_DECODERS, *FORMAT_OF_EXTENSION, *AUDIO_FORMATS, *COMPRESSION_OF_EXTENSION}
 
 
 def decoding_error(subject: str, data: bytes | None, error: Exception) -> ValueError:
@@ -137,25 +101,6 @@ def decoding_error(subject: str, data: bytes | None, error: Exception) -> ValueE
     found = None if data is None else format_of(data)
     content = "" if found is None else f", which is {found.what}"
     return ValueError(f"Cannot decode {subject}{content}: {type(error).__name__}: {error}")
-
-
-def _decode(key: Any, value: Any, context: _Context) -> Any:
-    name, data = context.name, None
-    try:
-        data = whole_content(value) if hasattr(value, "read") else bytes(value)
-        while extension := longest_extension(context.name, context.handlers, context.decoders):
-            if extension in context.handlers:
-                handler = context.handlers[extension]
-                return data if handler is None else handler(data)
-            if extension not in COMPRESSION_OF_EXTENSION:
-                return context.decoders[extension](data, context)
-            data, context = _unpacked(data, context), context._replace(name=context.name.rpartition(".")[0])
-        return data
-    except ImportError:
-        # A missing library is no fault of the sample.
-        raise
-    except Exception as error:
-        raise decoding_error(f"{name!r} of sample {shown_key(key)!r}", data, error) from error
 
 
 def decode_sample(
@@ -187,9 +132,26 @@ def decode_sample(
     if max_unpacked_bytes is not MAX_UNPACKED_BYTES:
         max_unpacked_bytes = as_bound("decode_sample", "max_unpacked_bytes", max_unpacked_bytes)
     handlers = checked_handlers("decode_sample", handlers)
-    decoders = _EXTENDED_DECODERS if extended else _DECODERS
-    decoded, key = dict(sample), sample.get("__key__")
-    for name, value in sample.items():
-        if name != "__key__" and (isinstance(value, (bytes, bytearray, memoryview)) or hasattr(value, "read")):
-            decoded[name] = _decode(key, value, _Context(name, handlers, decoders, upright_rgb, max_unpacked_bytes))
+    known = _ALL_EXTENSIONS if extended else _USUAL_EXTENSIONS
+    decoded = dict(sample)
+    for field, value in sample.items():
+        if field == "__key__" or not (isinstance(value, (bytes, bytearray, memoryview)) or hasattr(value, "read")):
+            continue
+        name, data = field, None
+        try:
+            data = whole_content(value) if hasattr(value, "read") else bytes(value)
+            extension = longest_extension(name, handlers, known)
+            while extension in COMPRESSION_OF_EXTENSION and extension not in handlers:
+                data, name = _unpacked(data, name, extension, max_unpacked_bytes), name.rpartition(".")[0]
+                extension = longest_extension(name, handlers, known)
+            if extension and extension not in handlers:
+                decoded[field] = _value(data, extension, upright_rgb, max_unpacked_bytes)
+            else:
+                handler = handlers[extension] if extension else None
+                decoded[field] = data if handler is None else handler(data)
+        except ImportError:
+            # A missing library is no fault of the sample.
+            raise
+        except Exception as error:
+            raise decoding_error(f"{field!r} of sample {shown_key(sample.get('__key__'))!r}", data, error) from error
     return decoded
