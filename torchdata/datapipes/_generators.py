@@ -54,78 +54,58 @@ def _fields_of(value: Any, cls: type) -> Any:
     return _memory(id(value) + start, cls.__basicsize__ - start) if sys.implementation.name == "cpython" else None
 
 
-class _Reader:
-    """Reads one generator's state, which takes up to 60 µs, only if its memory has changed since the last time."""
-
-    _last: tuple[Any, Any] = (None, None)
-
-    def fingerprint(self) -> Any:
-        """A value that is quick to have, and that changes whenever the state does."""
-        raise NotImplementedError
-
-    def _read(self) -> Any:
-        raise NotImplementedError
-
-    def state(self, fingerprint: Any) -> Any:
-        last, state = self._last
-        if fingerprint != last:
-            self._last = fingerprint, (state := self._read())
-        return state
+_PYTHON: Any = random.getstate.__self__  # type: ignore[attr-defined]
+_NUMPY: Any = numpy.random.rand.__self__  # type: ignore[attr-defined]
+_PYTHON_FIELDS = _fields_of(_PYTHON, random.Random.__mro__[1])
+# These hold numpy's spare normal value. Its bit generator holds the rest of the state.
+_NUMPY_FIELDS = _fields_of(_NUMPY, numpy.random.RandomState)
 
 
-class _PythonReader(_Reader):
-    def __init__(self) -> None:
-        self._generator: Any = random.getstate.__self__  # type: ignore[attr-defined]
-        self._fields = _fields_of(self._generator, random.Random.__mro__[1])
-
-    def fingerprint(self) -> Any:
-        return self._read() if self._fields is None else (self._fields.raw, self._generator.gauss_next)
-
-    def _read(self) -> Any:
-        return random.getstate()
+@functools.lru_cache(maxsize=1)
+def _mt19937_memory(bit_generator: Any) -> Any:
+    return _memory(bit_generator.ctypes.state_address, _MT19937_BYTES)
 
 
-class _NumpyReader(_Reader):
-    def __init__(self) -> None:
-        self._generator: Any = numpy.random.rand.__self__  # type: ignore[attr-defined]
-        # These hold the spare normal value, and the bit generator holds the rest.
-        self._fields = _fields_of(self._generator, numpy.random.RandomState)
-        self._watched: tuple[Any, Any] = None, None
-
-    def fingerprint(self) -> Any:
-        bits, (watched, view) = self._generator._bit_generator, self._watched
-        if type(bits) is not numpy.random.MT19937 or self._fields is None:
-            return pickle.dumps(self._read())
-        if bits is not watched:
-            self._watched = bits, (view := _memory(bits.ctypes.state_address, _MT19937_BYTES))
-        return view.raw, self._fields.raw
-
-    def _read(self) -> Any:
-        state = numpy.random.get_state(legacy=False)
-        if "key" in state["state"]:
-            state["state"]["key"] = state["state"]["key"].tolist()
-        return state
+def _numpy_state() -> Any:
+    state = numpy.random.get_state(legacy=False)
+    if "key" in state["state"]:
+        state["state"]["key"] = state["state"]["key"].tolist()
+    return state
 
 
-class _TorchReader(_Reader):
-    def fingerprint(self) -> Any:
-        return torch.default_generator.get_state().numpy().tobytes()
+def _fingerprints() -> dict[str, Any]:
+    """For each generator, a value that is quick to have, and that changes whenever its state does."""
+    bits = _NUMPY._bit_generator
+    is_viewable = type(bits) is numpy.random.MT19937 and _NUMPY_FIELDS is not None
+    return {
+        "random": random.getstate() if _PYTHON_FIELDS is None else (_PYTHON_FIELDS.raw, _PYTHON.gauss_next),
+        "numpy": (_mt19937_memory(bits).raw, _NUMPY_FIELDS.raw) if is_viewable else pickle.dumps(_numpy_state()),
+        "torch": torch.default_generator.get_state().numpy().tobytes(),
+    }
 
-    def state(self, fingerprint: Any) -> Any:
+
+_last_read: dict[str, tuple[Any, Any]] = {}
+
+
+def _state(name: str, fingerprint: Any) -> Any:
+    """A generator's state. Reading it takes up to 60 µs, so the last one is kept with its fingerprint."""
+    if name == "torch":
         return fingerprint
-
-
-_READERS = {"random": _PythonReader(), "numpy": _NumpyReader(), "torch": _TorchReader()}
+    last, state = _last_read.get(name, (None, None))
+    if fingerprint != last:
+        state = random.getstate() if name == "random" else _numpy_state()
+        _last_read[name] = fingerprint, state
+    return state
 
 
 def capture() -> GlobalState:
-    return {name: reader.state(reader.fingerprint()) for name, reader in _READERS.items()}
+    return {name: _state(name, fingerprint) for name, fingerprint in _fingerprints().items()}
 
 
 def watch() -> Callable[[], GlobalState]:
     """A function that gives the state of those generators that have changed since this call."""
-    first = [(name, reader, reader.fingerprint()) for name, reader in _READERS.items()]
-    return lambda: {name: reader.state(now) for name, reader, then in first if (now := reader.fingerprint()) != then}
+    first = _fingerprints()
+    return lambda: {name: _state(name, now) for name, now in _fingerprints().items() if now != first[name]}
 
 
 def changed(state: GlobalState, since: GlobalState) -> GlobalState:
@@ -143,7 +123,10 @@ def restore(state: GlobalState) -> None:
 
 
 def under_seed(items: Iterable[Any], seed: int) -> Iterator[Any]:
-    """`items`, made under global generators of their own. That is slow, and ends if the first item draws nothing."""
+    """Yield `items`, making each with the global generators in a state of their own, which begins at `seed`.
+
+    Swapping the states is slow, so it stops after the first item if making that one has drawn no random number.
+    """
     items, own = iter(items), None
     while True:
         callers = capture()
