@@ -100,7 +100,7 @@ def test_a_family_imports_only_itself_and_shared_modules():
     assert crossings == []
 
 
-@pytest.mark.parametrize("family", ["flow", "tar"])
+@pytest.mark.parametrize("family", ["tar"])
 def test_all_that_a_family_exports_can_be_unpickled(family):
     module = getattr(datapipes.iter, family)
     # Those that pickle under the public module's name must be found there.

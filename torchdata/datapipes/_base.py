@@ -42,7 +42,8 @@ class Pipe(IterDataPipe[T_co]):
 
     def __getstate__(self) -> Any:
         if IterDataPipe.getstate_hook is not None or get_spawning_popen() is not None:
-            # Every rank's loader walks the graph to seed it. A spawned worker cannot see the loader that started it.
+            # Another library's loader is among the callers as it walks the graph to seed it, or pickles it for a
+            # spawned worker. That worker cannot see the loader later.
             check_other_loaders()
         return _configuration(self, IterDataPipe.getstate_hook)
 

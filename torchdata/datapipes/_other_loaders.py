@@ -9,7 +9,7 @@ from torchdata.datapipes._callers import callers, is_named
 from torchdata.datapipes._ranks import rank_and_world_size
 
 _REMEDY = "Give the framework a DataLoader2 in place of the bare pipe, as docs/frameworks.md shows."
-# Every stage of a graph asks at every pass, and so does the walk that a check makes.
+# The loaders that have passed the check. Each stage asks at each pass, and the check's own walk of the graph asks too.
 _passed: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 

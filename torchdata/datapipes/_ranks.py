@@ -59,7 +59,7 @@ def place_among(ranks: tuple[int, ...] | None) -> tuple[int, int]:
 
 # How many groups this process has made of each set of ranks. All of a set's members make them in the same order.
 _groups_made: Counter[tuple[int, ...]] = Counter()
-# Kept here as torch keeps its own: a fork that dropped its copy would wait for threads that it does not have.
+# A forked child must never free one of these groups, because that waits for threads which only the parent has.
 _own_handles: list[Any] = []
 
 
@@ -80,7 +80,7 @@ class Group:
             # `new_group` would wait for the ranks outside the group, which may have no loader.
             self._handle = dist.ProcessGroupGloo(self._store, self.rank, self.size, limit)
             _own_handles.append(self._handle)
-        # All that calls have used. Were gloo's thread the last to hold a tensor, torch 2.0 would deadlock in `close`.
+        # Every tensor that was sent is kept. If gloo's thread freed one, torch 2.0 would deadlock in `close`.
         self._tensors: dict[tuple[Any, ...], torch.Tensor] = {}
 
     def _tensor(self, dtype: torch.dtype, size: int, number: int = 0) -> torch.Tensor:

@@ -124,7 +124,7 @@ class Dataset:
             samples = _tar_samples(shard, None if is_in_place else stream, gather) if is_tar else _lines(shard, stream)
             with closing(samples):
                 for number, sample in enumerate(samples):
-                    # Parsers read ahead. When one needs more, the samples so far have used up what it had before.
+                    # Parsers read ahead, so bytes and samples match only at the moment when the parser reads more.
                     if limit <= position < stream.position:
                         estimate = round(number * (stream.size or position) / position)
                         return Reading(shard, Count(estimate, stream.size), False, results)

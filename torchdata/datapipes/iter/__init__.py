@@ -9,10 +9,11 @@ from torchdata.datapipes.iter.archives.decompressor import CompressionType, Deco
 from torchdata.datapipes.iter.archives.rar_loader import RarArchiveLoader
 from torchdata.datapipes.iter.archives.single_files import Bz2FileLoader, XzFileLoader
 from torchdata.datapipes.iter.archives.zip_loader import ZipArchiveLoader
-from torchdata.datapipes.iter.cache.disk import EndOnDiskCacheHolder
-from torchdata.datapipes.iter.cache.holder import OnDiskCacheHolder
+from torchdata.datapipes.iter.cache.disk import EndOnDiskCacheHolder, OnDiskCacheHolder
 from torchdata.datapipes.iter.cache.memory import InMemoryCacheHolder
-from torchdata.datapipes.iter.flow import FullSync, PinMemory, Prefetcher, ShardingRoundRobinDispatcher
+from torchdata.datapipes.iter.flow.dispatch import ShardingRoundRobinDispatcher
+from torchdata.datapipes.iter.flow.fullsync import FullSync
+from torchdata.datapipes.iter.flow.prefetch import PinMemory, Prefetcher
 from torchdata.datapipes.iter.items.batching import InBatchShuffler, Rows2Columnar
 from torchdata.datapipes.iter.items.branching import RoundRobinDemultiplexer, UnZipper, _Column, _Dealer, _Hand
 from torchdata.datapipes.iter.items.bucketing import BucketBatcher, MaxTokenBucketizer, _BucketSorter

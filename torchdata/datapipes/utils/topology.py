@@ -97,7 +97,8 @@ def may_read_ahead(datapipe: Any) -> bool:
     pipes = [pipe for pipe, _ in upstream_of(datapipe)]
     traits = list(map(traits_of, pipes))
     if any(each.passes > 1 for each in traits):
-        # The next pass of a cycle draws its shuffles' seeds from a generator that nothing outside may draw from too.
+        # Reading ahead may start a cycle's next pass, which seeds its shuffles. That is safe only if no other shuffle
+        # draws from the generator of those seeds.
         shuffles = [pipe for pipe in pipes if "_seed" in vars(pipe) and vars(pipe).get("_enabled")]
         if any(getattr(vars(pipe).get("reset"), "sharers", None) != len(shuffles) for pipe in shuffles):
             return False

@@ -43,7 +43,7 @@ class InMemoryCacheHolder(Pipe[T_co]):
         if size is not None and not (isinstance(size, (float, Real)) and size >= 0):
             raise ValueError(f"`size` must be a number of megabytes, 0 or more, or None, but got {size!r}.")
         self.source_dp = source_dp
-        # In bytes.
+        # The attribute is in bytes, unlike the argument.
         self.size = None if size is None else size * _MEGABYTE
 
     def _is_loaded(self) -> bool:

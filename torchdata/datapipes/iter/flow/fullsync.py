@@ -83,7 +83,7 @@ class FullSync(Relay[T_co]):
             raise
 
     def _report_failure(self) -> None:
-        # The error at hand says more than a dead rank would.
+        # If the vote fails too, this rank's own error is still the more useful one to raise.
         with suppress(RuntimeError):
             self._vote(self._ballot(-1 - rank_and_world_size()[0]))
 

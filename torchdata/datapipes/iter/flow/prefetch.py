@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import IterDataPipe, functional_datapipe
 
 from torchdata.datapipes._base import T_co
-from torchdata.datapipes._ranks import rank_and_world_size
+from torchdata.datapipes._ranks import is_initialized, rank_and_world_size
 from torchdata.datapipes._traits import Traits, same_count
 from torchdata.datapipes.iter.flow.relay import Relay
 from torchdata.datapipes.iter.flow.shared_branches import guard_branch_points
@@ -35,7 +35,7 @@ class Prefetcher(Relay[T_co]):
             raise ValueError(f"'buffer_size' is required to be a positive integer, but got {buffer_size}.")
         self.source_datapipe = source_datapipe
         self.buffer_size = buffer_size
-        # Now, because a sibling branch may start before this pipe does.
+        # This cannot wait for the first pass, because a sibling branch may start before this pipe does.
         guard_branch_points(pipe for pipe, _ in upstream_of(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -97,7 +97,7 @@ class PinMemory(Prefetcher[T_co]):
         return _pinned(items, self.pin_memory_fn, backend, device)
 
     def _is_device_ours(self, backend: Any) -> bool:
-        """A checkpoint holds this pipe, and one rank's checkpoint resumes every rank."""
+        """Whether `device` was given for this rank. The pipe may have come from another rank's checkpoint."""
         if self.device is None:
             return False
         if self._rank != _NOT_RECORDED:
@@ -117,7 +117,7 @@ def _accelerator() -> Any:
 
 
 def _own_rank() -> int | None:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if is_initialized():
         return rank_and_world_size()[0]
     # Launchers set this before the script has made its process group.
     return int(rank) if (rank := os.environ.get("RANK", "")).isdecimal() else None

@@ -22,7 +22,7 @@ class ReadAhead:
         self._entries: deque[tuple[int, Any]] = deque()
         self._wanted = self._paused = self._reading = self._stopped = False
         self._pid = os.getpid()
-        # In a list, because a thread keeps its arguments after it has dropped them.
+        # A Thread holds its arguments until it ends. `_fill` takes `items` out of this list, so it is freed sooner.
         self._thread = threading.Thread(target=self._fill, args=([items], set_up), name=name, daemon=True)
         self._thread.start()
 

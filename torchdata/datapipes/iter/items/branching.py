@@ -69,7 +69,7 @@ class RoundRobinDemultiplexer(Pipe[T_co]):
     ) -> list[IterDataPipe[T_co]]:
         count = as_integer("RoundRobinDemultiplexer", "num_instances", num_instances)
         if count < 1:
-            # Callers match the misspelling.
+            # The misspelling is that of torchdata 0.9, whose callers may match this message.
             raise ValueError(f"Expected `num_instaces` of round_robin_demux to be at least 1, but got {count}.")
         if count == 1:
             return [datapipe]

@@ -58,7 +58,7 @@ class BatchAsyncMapper(Stage[Any]):
         self.input_col = input_col
         self.output_col = output_column("BatchAsyncMapper", input_col, output_col)
         self.max_concurrency = as_bound("BatchAsyncMapper", "max_concurrency", max_concurrency)
-        # Under its own name it would hide the functional form `.flatten()`.
+        # An attribute named `flatten` would hide the functional form `.flatten()`.
         self._flatten = flatten
 
     def declare_traits(self) -> Traits:

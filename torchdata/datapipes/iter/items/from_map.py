@@ -21,7 +21,7 @@ class MapToIterConverter(Pipe[T_co]):
     """
 
     _unlisted = ("indices",)
-    # Pickled too: a copy of a spent iterator is as empty.
+    # The iterator given as `indices`, once a pass has used it up. It is pickled, since a copy is used up too.
     _used_up: Iterator[Any] | None = None
 
     def __init__(self, datapipe: MapDataPipe[T_co], indices: Iterable[Any] | None = None) -> None:

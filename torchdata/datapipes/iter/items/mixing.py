@@ -16,7 +16,7 @@ from torchdata.datapipes.utils.topology import shares_of, upstream_of
 
 
 def _not_empty(pipe: Any) -> Iterator[Any]:
-    """The items of a source. An endless one that is empty in some workers could not have its weight."""
+    """The items of a source. If it is endless and sharded, an empty shard is an error: it would skew the weights."""
     # Not a generator: `iter` on a branch of a fork restarts it at once.
     items, pipes = iter(pipe), [each for each, _ in upstream_of(pipe)] if isinstance(pipe, IterDataPipe) else []
     is_endless = any(traits_of(each).passes == math.inf for each in pipes)

@@ -84,7 +84,7 @@ class _Packer(Stage[Row], sized=False):
 
     def _fitted(self, documents: Iterable[np.ndarray]) -> Iterator[list[np.ndarray]]:
         for chunk, sizes in _gathered(documents, len, self.chunk, _MOST_ROWS * self.length):
-            # Rows are opened from the longest document down. Their first documents' places in the input mix them again.
+            # `_best_fit` lists the rows from the longest document down. Sorting by input position undoes that order.
             for row in sorted(_best_fit(sizes, self.length)):
                 yield [chunk[index] for index in row]
 
@@ -171,7 +171,7 @@ class _LengthBatcher(Shuffling[DataChunk], sized=False):
             if self._enabled:
                 self._rng.shuffle(groups)
             else:
-                # By the place of each batch's longest item in the input, which is no order of length either.
+                # Without shuffling, the batches follow the input positions of their longest items.
                 groups.sort()
             for group in groups:
                 yield DataChunk([chunk[index] for index in group])
@@ -192,7 +192,7 @@ class _LengthBatcher(Shuffling[DataChunk], sized=False):
 
 
 def _checked_budget(max_tokens: Any) -> float:
-    """It need not be whole, since a length may be in seconds."""
+    """`max_tokens` as a float. It need not be a whole number, since lengths may be in seconds."""
     if not isinstance(max_tokens, Real) or not 0 < float(max_tokens) < math.inf:
         raise ValueError(f"batch_by_length's `max_tokens` must be a positive number, but got {max_tokens!r}.")
     return float(max_tokens)

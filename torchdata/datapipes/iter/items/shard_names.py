@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from torch.utils.data import IterDataPipe, functional_datapipe
+from torch.utils.data import functional_datapipe
 
 from torchdata.datapipes._base import Stage
 from torchdata.datapipes._traits import Traits
@@ -150,9 +150,6 @@ class ShardExpander(Stage[str], sized=False):
     Several braces multiply, with the last changing fastest, and they can be nested. Other braces stay as they are,
     and so does the `::` of an IPv6 address or of a chained fsspec URL such as `simplecache::s3://bucket/0.tar`.
     """
-
-    def __init__(self, source_datapipe: IterDataPipe[str]) -> None:
-        self.source_datapipe = source_datapipe
 
     def declare_traits(self) -> Traits:
         return Traits(lists=True, settings={})

@@ -41,7 +41,7 @@ class MapOrSkip(Stage[T_co]):
     _run_state = ("_skipped", "_is_resumed", "_in_a_row")
     # Whether the next pass starts in mid-epoch, where the few items that are left may all be bad.
     _is_resumed = False
-    # Over all passes of this object, because one epoch can hold many, as under `cycle`.
+    # The items skipped in all passes, because one epoch can have many passes, as under `cycle`.
     _skipped = 0
     # The failures with which the last pass ended. `Mix` and `in_windows` cut one stream into many passes.
     _in_a_row = 0
@@ -75,7 +75,7 @@ class MapOrSkip(Stage[T_co]):
         is_whole, self._is_resumed = not self._is_resumed, False
         failure = ""
         for seen, item in enumerate(items, 1):
-            # Before the call, which may take the key out.
+            # The key is read first, because the function may remove it.
             key = _key_of(item)
             try:
                 result = apply(item)

@@ -71,7 +71,7 @@ def basichandlers(extension: str, data: bytes) -> Any:
 def _decode_image(container: str, mode: str, as_bytes: bool, extension: str, data: bytes) -> Any:
     if extension.lower() not in _IMAGE_KEYS:
         return None
-    # Whoever asks for 8 bits asks for a picture. Floats promise the file's own values, scaled.
+    # A spec with 8 bits or Pillow accepts lost precision. One with floats promises the file's own values, scaled.
     stored = open_image(data, None if as_bytes or container == "pil" else check_precision)
     grey = unit_values(stored)
     image = with_8_bits(stored).convert(mode)

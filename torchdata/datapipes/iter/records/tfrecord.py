@@ -122,7 +122,7 @@ class TFRecordLoader(Stage[TFRecordExample]):
                     return
                 example = parse_example(record, self.spec)
             except BadRecord as error:
-                # A record's length can look like a short signature, so a file whose first length is verified is ours.
+                # A length can look like another format's signature, so a right checksum overrules that guess.
                 head = b"" if index else start.head()
                 if head and not (crc32c and head[8:12] == _masked(crc32c(head[:8]))) and (reason := what_it_is(head)):
                     raise RuntimeError(f"Cannot read {shown(path)} as TFRecords: {reason}") from None
