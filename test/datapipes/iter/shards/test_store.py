@@ -98,6 +98,35 @@ def test_samples_are_those_of_the_chain(form, format_1):
     assert contents(shard.samples()) == contents(pickle.loads(pickle.dumps(shard.samples()))) == expected
 
 
+ODD_SAMPLES = [
+    *([f"{folder}odd.txt", f"{folder}odd.seg.png"] for folder in FOLDERS),
+    *([other, "odd.txt", "odd.seg.png"] for other in OTHERS),
+    *(["odd.txt", "odd.seg.png", other] for other in OTHERS),
+    ["odd.txt"],
+    ["odd.seg.png", "odd.txt"],
+    ["odd.txt", "odd.seg.png", "odd.json"],
+    ["odd.a.txt", "odd.a.seg.png"],
+    ["odd.txt", "odd.png"],
+]
+
+
+@pytest.mark.parametrize(("form", "mtime"), [(tarfile.GNU_FORMAT, 1), (tarfile.PAX_FORMAT, 1.5)])
+@pytest.mark.parametrize("folder", ["", "./", "a.b/c/"])
+def test_one_odd_sample_among_like_ones_is_that_of_the_chain(form, mtime, folder):
+    rng = random.Random(0)
+    for number, odd in enumerate(ODD_SAMPLES):
+        samples = [[f"{folder}{each}.txt", f"{folder}{each}.seg.png"] for each in range(30)]
+        samples.insert(rng.choice([0, 7, 30]), odd)
+        with tarfile.open(f"{number}.tar", "w", format=form) as tar:
+            for name in (name for sample in samples for name in sample):
+                info = tarfile.TarInfo(name)
+                info.type, info.mtime = tarfile.DIRTYPE if name[-1] == "/" else tarfile.REGTYPE, mtime
+                info.size = rng.choice([0, 1, 512, 700]) * info.isreg()
+                tar.addfile(info, io.BytesIO(rng.randbytes(info.size)))
+        expected = contents(IterableWrapper([f"{number}.tar"]).open_files("b").load_from_tar().webdataset())
+        assert len(expected) >= 30 and contents(Opened(f"{number}.tar").samples()) == expected, odd
+
+
 def test_members_are_whole_streams():
     write_counted(".", [3])
     sample, data = Opened("0.tar").samples()[0], payload("000-00000.jpg")
@@ -116,10 +145,10 @@ def test_memory_is_used_again_only_when_its_samples_are_gone(monkeypatch):
     def read(start):
         return shard.store.reader("0.tar", shard.count).read(range(start, start + 50))
 
-    unbuilt, built = iter(read(0)[10:]), list(read(50))
+    unbuilt, built = read(0), list(read(50))
     for start in [100, 120] * 8:
         assert list(map(checked_key, read(start))) == expected[start : start + 50]
-    assert list(map(checked_key, [*unbuilt, *built])) == expected[10:100]
+    assert list(map(checked_key, [*unbuilt, *built])) == expected[:100]
 
 
 @pytest.mark.parametrize("remote", [False, True])

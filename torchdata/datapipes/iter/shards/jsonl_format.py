@@ -18,7 +18,7 @@ from torchdata.datapipes._io.member import Member
 from torchdata.datapipes._io.redaction import public_name
 from torchdata.datapipes.iter.shards.format import Count, Sample, Scan, ShardReader
 from torchdata.datapipes.iter.shards.index import ShardIndex, crc32
-from torchdata.datapipes.iter.shards.pieces import PieceReader
+from torchdata.datapipes.iter.shards.pieces import LazySamples, PieceReader
 from torchdata.datapipes.iter.shards.store import Shard
 from torchdata.datapipes.iter.shards.stream import Stream
 
@@ -125,8 +125,9 @@ class _Parser:
             for _, records, _ in pieces:
                 yield from records
 
-    def records(self, index: ShardIndex, first: int, last: int, data: memoryview) -> list[Any] | None:
-        return _records(bytes(data).splitlines(), index.lines[first - 1] if index.lines and first else 0)
+    def samples(self, index: ShardIndex, first: int, last: int, data: memoryview) -> LazySamples:
+        before = index.lines[first - 1] if index.lines and first else 0
+        return LazySamples(self.build, _records(bytes(data).splitlines(), before))
 
     def _row(self, number: int, line: bytes) -> Sample:
         try:

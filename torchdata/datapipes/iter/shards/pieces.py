@@ -18,6 +18,10 @@ from torchdata.datapipes.iter.shards.stream import Stream
 # To save requests, this much may be fetched in vain for each byte that is wanted.
 _MOST_WASTE = 1 / 3
 
+Samples = Sequence[Sample | None]
+# Some samples, and the number of one of them.
+Place = tuple[Samples, int]
+
 
 class Parser(Protocol):
     """Finds the samples of one shard. A record is whatever stands for a sample until it is built."""
@@ -28,11 +32,11 @@ class Parser(Protocol):
     def streamed(self, stream: Stream, index: ShardIndex | None) -> Generator[Any, None, None]:
         """The records of the whole shard. Damage ends them with an error, or with `stream.on_skip` and a warning."""
 
-    def records(self, index: ShardIndex, first: int, last: int, data: memoryview) -> list[Any] | None:
-        """The records in `data`, which is the pieces from `first` to before `last`, or None if it cannot be."""
-
     def build(self, record: Any) -> Sample | None:
         """The sample for a record. The record None, for a sample that damage has taken, gives None."""
+
+    def samples(self, index: ShardIndex, first: int, last: int, data: memoryview) -> Samples | None:
+        """The samples in `data`, which is the pieces from `first` to before `last`, or None if it cannot be."""
 
 
 class LazySamples(Sequence[Sample | None]):
@@ -45,11 +49,14 @@ class LazySamples(Sequence[Sample | None]):
         return len(self._records)
 
     def __getitem__(self, number: Any) -> Any:
-        record = self._records[number]
-        return LazySamples(self._build, record) if type(number) is slice else self._build(record)
+        return self._build(self._records[number])
 
     def __iter__(self) -> Iterator[Sample | None]:
         return map(self._build, self._records)
+
+
+def _sample_at(place: Place) -> Sample | None:
+    return place[0][place[1]]
 
 
 def joined(spans: Sequence[tuple[int, int]], offset_of: Callable[[int], int] = int) -> list[tuple[int, int]]:
@@ -89,12 +96,12 @@ class PieceReader:
         # The number of the stream's next sample.
         self._next = 0
 
-    def read(self, numbers: Sequence[int]) -> Sequence[Sample | None]:
+    def read(self, numbers: Sequence[int]) -> Samples:
         if not len(numbers):
             return []
         if self._stream is None and self._shard.count.unit and (index := self._shard.index()) and index.offsets:
             try:
-                return LazySamples(self._parser.build, self._by_range(index, numbers))
+                return self._by_range(index, numbers)
             except RangesIgnored:
                 pass
         return LazySamples(self._parser.build, self._from_stream(numbers))
@@ -103,40 +110,42 @@ class PieceReader:
         if self._stream is not None:
             self._stream.close()
 
-    def _by_range(self, index: ShardIndex, numbers: Sequence[int]) -> list[Any]:
-        pieces, found = numbers, list[Any]()
+    def _by_range(self, index: ShardIndex, numbers: Sequence[int]) -> Samples:
+        pieces, places = numbers, list[Place]()
         if rows := index.rows:
             pieces = sorted({bisect_right(rows, number) for number in numbers})
         for first, last in joined(_runs(pieces), index.start_of):
             start, stop = index.start_of(first), index.start_of(last)
             data = self._shard.view(start, stop) if index.checksums else memoryview(self._shard.fetch(start, stop).data)
-            records = self._records(index, first, last, data) or self._salvaged(index, first, last, data)
+            samples = self._samples(index, first, last, data) or self._salvaged(index, first, last, data)
             low = _samples_before(index, first)
-            wanted = numbers[len(found) : bisect_right(numbers, low + len(records) - 1)]
-            found += records if len(wanted) == len(records) else [records[number - low] for number in wanted]
-        return found
+            wanted = numbers[len(places) : bisect_right(numbers, low + len(samples) - 1)]
+            if len(wanted) == len(samples) == len(numbers):
+                return samples
+            places += ((samples, number - low) for number in wanted)
+        return LazySamples(_sample_at, places)
 
-    def _records(self, index: ShardIndex, first: int, last: int, data: memoryview) -> list[Any] | None:
-        return self._parser.records(index, first, last, data) if index.matches(first, last, data) else None
+    def _samples(self, index: ShardIndex, first: int, last: int, data: memoryview) -> Samples | None:
+        return self._parser.samples(index, first, last, data) if index.matches(first, last, data) else None
 
-    def _salvaged(self, index: ShardIndex, first: int, last: int, data: memoryview) -> list[Any]:
-        """The records of pieces that do not all match the index, with None for the damaged ones, or else an error."""
-        shard, start, found = self._shard, index.start_of(first), list[Any]()
+    def _salvaged(self, index: ShardIndex, first: int, last: int, data: memoryview) -> Samples:
+        """The samples of pieces that do not all match the index, with None for the damaged ones, or else an error."""
+        shard, start, places = self._shard, index.start_of(first), list[Place]()
         # Unless it is tolerated, the scan raises for damage that the format itself reveals.
         scan = shard.scan()
         if scan.is_sound and shard.once("is_rewritten", lambda: _is_rewritten(index, scan.index)):
             raise shard.changed()
         for piece in range(first, last):
             low, high = index.start_of(piece), index.start_of(piece + 1)
-            if (records := self._records(index, piece, piece + 1, data[low - start : high - start])) is None:
+            if (samples := self._samples(index, piece, piece + 1, data[low - start : high - start])) is None:
                 message = f"{public_name(shard.location)} is damaged: bytes {low} to {high} do not match its index."
                 if not shard.tolerant:
                     command = index_command([shard.location], "--force")
                     raise self._parser.error(f"{message} Download it again. If it was changed on purpose: {command}")
                 warnings.warn(f"{message} Their samples are skipped.", stacklevel=1)
-                records = [None] * (_samples_before(index, piece + 1) - _samples_before(index, piece))
-            found += records
-        return found
+                samples = [None] * (_samples_before(index, piece + 1) - _samples_before(index, piece))
+            places += ((samples, number) for number in range(len(samples)))
+        return LazySamples(_sample_at, places)
 
     def _from_stream(self, numbers: Sequence[int]) -> list[Any]:
         stream = self._stream = self._stream or self._checked_stream()
