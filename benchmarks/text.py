@@ -107,7 +107,7 @@ def epoch(job: Job, suffix: str, tokens: int, looks: bool, whole: bool) -> Figur
         loader = _loader(job, suffix)
         opened = perf_counter()
         for index, batch in enumerate(loader):
-            seen += np.count_nonzero(batch["input_ids"].numpy())
+            seen += int(np.count_nonzero(batch["input_ids"].numpy()))
             if looks and index % stride == 0:
                 highest = max(highest, bytes_in_use())
             if is_cut and seen >= expected:

@@ -236,8 +236,11 @@ def test_counts_files(content, encoding):
         ('{"splits": {"train": {"filenames": ["0.tar"]}}}', "shard_lengths"),
         ('{"splits": [1]}', "must hold objects"),
         ('{"format": 3, "shards": []}', "newer"),
-        ('{"format": 2, "shards": [["0.tar", 3]]}', "a name and 5 numbers"),
-        ('{"format": 2, "shards": [["0.tar", 3, 1, null, 1, 1]]}', "unit is not"),
+        ('{"format": 2, "shards": ["0.tar"], "samples": [3]}', "equally long lists"),
+        (
+            json.dumps({"format": 2, "shards": ["0.tar"], **{name: [1] for name in Count._fields}, "unit": [None]}),
+            "unit is not",
+        ),
         ('{"1.tar": 3}', r"no count for s3://bucket/0\.tar.*such as 1\.tar"),
         ('{"a/0.tar": 3, "b/0.tar": 4}', "no count for"),
     ],

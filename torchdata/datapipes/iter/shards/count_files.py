@@ -21,7 +21,8 @@ from torchdata.datapipes.iter.shards.index import (
 
 MAX_COUNTS_BYTES = 128 << 20
 # Of the summary that `python -m torchdata.datapipes index` writes for a folder. This is a stored format.
-# Each shard has its name and the fields of `Count`:  {"format": 2, "shards": [["0.tar", 1000, 10240, 1, 10240, 7]]}
+# It has a column for the names and for each field of `Count`, since a million rows would be slow to parse:
+# {"format": 2, "shards": ["0.tar"], "samples": [9], "size": [10240], "unit": [1], "unpacked": [10240], "checksum": [7]}
 # Format 1 has only sizes:  {"format": 1, "shards": [{"name": "0.tar", "samples": 1000, "size": 10240}]}
 SUMMARY_VERSION = 2
 SUMMARY_NAME = "counts.json"
@@ -52,11 +53,10 @@ def _count(name: Any, samples: Any, size: Any = None) -> tuple[str, Count]:
     return name, _shared_count(samples, size, 0 if _COMPRESSED_NAME.search(name) else 1)
 
 
-def _summary_entries(shards: list[Any]) -> Iterator[tuple[str, Count]]:
-    width = 1 + len(Count._fields)
-    if not all(type(shard) is list and len(shard) == width and type(shard[0]) is str for shard in shards):
-        raise ValueError(f'each of its "shards" must be a name and {width - 1} numbers')
-    names, *columns = ([shard[at] for shard in shards] for at in range(width))
+def _summary_entries(document: dict[str, Any]) -> Iterator[tuple[str, Count]]:
+    names, columns = document["shards"], [document.get(field, ()) for field in Count._fields]
+    if set(map(type, names)) - {str} or not all(type(each) is list and len(each) == len(names) for each in columns):
+        raise ValueError(f'it needs names in "shards", and equally long lists in {", ".join(Count._fields)}')
     return zip(names, checked_counts(columns), strict=True)
 
 
@@ -70,7 +70,7 @@ def _objects(value: Any, name: str) -> Iterable[dict[str, Any]]:
 def _entries(document: dict[str, Any]) -> Iterator[tuple[str, Count]]:
     if "format" in document and isinstance(document.get("shards"), list):
         if document["format"] == SUMMARY_VERSION:
-            yield from _summary_entries(document["shards"])
+            yield from _summary_entries(document)
         elif document["format"] == 1:
             for shard in _objects(document["shards"], "shards"):
                 yield _count(shard.get("name"), shard.get("samples"), shard.get("size"))
@@ -144,8 +144,11 @@ class Counts:
             raise ValueError(f"Cannot read counts from {public_name(location)}: {error}.") from None
 
     def to_summary(self) -> bytes:
-        shards = [[name, *count] for name, count in sorted(self.entries.items())]
-        return json.dumps({"format": SUMMARY_VERSION, "shards": shards}, separators=(",", ":")).encode() + b"\n"
+        names = sorted(self.entries)
+        columns = {field: [getattr(self.entries[name], field) for name in names] for field in Count._fields}
+        return (
+            json.dumps({"format": SUMMARY_VERSION, "shards": names, **columns}, separators=(",", ":")).encode() + b"\n"
+        )
 
     def of(self, shard: str) -> Count | None:
         if found := self.entries.get(shard):

@@ -107,15 +107,15 @@ def _without_suffix(name: str) -> str:
 def _shards_at(name: str, options: Mapping[str, Any], suffixes: tuple[str, ...], pipe: str) -> list[str]:
     if name.startswith(("~", "file://")):
         name = os.path.expanduser(name.removeprefix("file://"))
+    is_glob = _WILDCARD.search(name) is not None
+    if not is_glob and name.lower().endswith(suffixes):
+        return [name]
     if is_http(name):
         if not (file_name := split_location(name)[1]) or "*" in file_name:
             raise ValueError(
                 f"{pipe} cannot list {public_name(name)}, since HTTP has no listings. "
                 f"Name the shards, as in https://host/train-{{000..127}}{suffixes[0]}."
             )
-        return [name]
-    is_glob = _WILDCARD.search(name) is not None
-    if not is_glob and name.lower().endswith(suffixes):
         return [name]
     files = _local_files(name, is_glob) if is_local(name) else _remote_files(name, is_glob, options)
     if files is None:

@@ -3,6 +3,7 @@
 import hashlib
 import zlib
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ _UNKNOWN = -1
 
 
 def _encoded(names: Sequence[str]) -> bytes:
-    return "".join(f"{name}\0" for name in names).encode(errors="surrogatepass")
+    return "\0".join([*names, ""]).encode(errors="surrogatepass")
 
 
 def _digest(data: bytes) -> str:
@@ -26,11 +27,11 @@ class _ShardTable:
     """Checkpoints that hold a pipeline hold this, so the class's name and its pickled state are a stored format."""
 
     def __init__(self, locations: Sequence[str], counts: Sequence[Count]) -> None:
-        if sum(count.samples for count in counts) > MAX_SAMPLES:
+        if sum(map(itemgetter(0), counts)) > MAX_SAMPLES:
             raise ValueError(f"A source takes at most {MAX_SAMPLES:,} samples, but the counts add up to more.")
-        columns = np.array(
-            [[_UNKNOWN if n is None else n for n in column] for column in zip(*counts, strict=True)], "<i8"
-        )
+        # Not `zip(*counts)`, whose iterator for each shard would set off a full garbage collection.
+        fields = (map(itemgetter(number), counts) for number in range(len(Count._fields)))
+        columns = np.array([[_UNKNOWN if n is None else n for n in field] for field in fields], "<i8")
         # Without folders, hosts and queries, so that the data may move.
         names = _digest(_encoded([split_location(location)[1] for location in locations]) + columns[0].tobytes())
         self.__setstate__((zlib.compress(columns.tobytes() + _encoded(locations), 1), len(counts), names, len(columns)))
