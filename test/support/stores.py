@@ -3,6 +3,8 @@
 import json
 import os
 import threading
+from contextlib import closing
+from pathlib import Path
 from types import SimpleNamespace
 from typing import ClassVar
 
@@ -11,6 +13,19 @@ import pytest
 from fsspec.spec import AbstractBufferedFile
 
 from support.http_server import Resource, http_server, kept, serving
+from torchdata.datapipes._io.sources import NO_END
+from torchdata.datapipes._io.stores import open_source
+from torchdata.datapipes.iter.shards.indexing import draft_of
+
+
+def read_object(url, options=None):
+    with closing(open_source(url, options, first_bytes=1 << 19)) as source:
+        return source.pread(NO_END, 0)
+
+
+def write_object(url, data):
+    with draft_of(url, {}) as draft:
+        Path(draft).write_bytes(data)
 
 
 def point_boto_at(request, endpoint):

@@ -12,7 +12,8 @@ import fsspec
 import pytest
 
 from support.http_server import Resource, http_server
-from torchdata.datapipes._io.stores import FileChanged, RangesIgnored, glob_urls, read_object, read_range
+from support.stores import read_object
+from torchdata.datapipes._io.stores import FileChanged, RangesIgnored, glob_urls, read_range
 from torchdata.datapipes.iter import FSSpecFileLister, IterableWrapper
 from torchdata.datapipes.iter.shards.locations import find_shards
 

@@ -11,15 +11,13 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from support.http_server import Resource, http_server
 from support.resources import wait_until
-from support.stores import s3_bucket
+from support.stores import read_object, s3_bucket, write_object
 from torchdata.datapipes._io.stores import (
     FileChanged,
     RangesIgnored,
     glob_urls,
     list_urls,
     open_source,
-    publish_file,
-    read_object,
     read_range,
 )
 
@@ -39,11 +37,10 @@ def root(request, tmp_path):
     return {"local": f"{tmp_path}/", "memory": f"memory://{tmp_path}/", "s3": "s3://bucket/data/"}[request.param]
 
 
-def test_writing_reading_and_listing(root, tmp_path_factory):
-    (local := tmp_path_factory.mktemp("upload") / "file").write_bytes(DATA)
-    files = {"b.tar": local, "a.tar": b"", "a.json": b"1", "sub/c.tar": b"2", "sub/deep/d.tar": b"3"}
+def test_writing_reading_and_listing(root):
+    files = {"b.tar": DATA, "a.tar": b"", "a.json": b"1", "sub/c.tar": b"2", "sub/deep/d.tar": b"3"}
     for name, data in files.items():
-        publish_file(root + name, data)
+        write_object(root + name, data)
     assert [read_object(root + name) for name in files] == [DATA, b"", b"1", b"2", b"3"]
     assert list_urls(root) == list_urls(root[:-1]) == [root + name for name in ("a.json", "a.tar", "b.tar")]
     assert glob_urls(root + "a.*") == [root + "a.json", root + "a.tar"]
@@ -56,7 +53,7 @@ def test_writing_reading_and_listing(root, tmp_path_factory):
 
 def test_a_subfolder_that_cannot_be_listed_is_an_error(tmp_path, monkeypatch):
     for name in "a/0.tar", "b/0.tar":
-        publish_file(f"memory://{tmp_path}/{name}", b"")
+        write_object(f"memory://{tmp_path}/{name}", b"")
     ls = MemoryFileSystem.ls
 
     def refusing(fs, path, *arguments, **options):
@@ -70,10 +67,10 @@ def test_a_subfolder_that_cannot_be_listed_is_an_error(tmp_path, monkeypatch):
 
 
 def test_a_source_is_one_version(root):
-    publish_file(root + "a", DATA)
+    write_object(root + "a", DATA)
     with closing(open_source(root + "a")) as source:
         assert (source.size, source.serves_ranges, source.pread(9, len(DATA) - 3)) == (len(DATA), True, DATA[-3:])
-        publish_file(root + "a", DATA[::-1])
+        write_object(root + "a", DATA[::-1])
         with closing(open_source(root + "a")) as newer:
             assert None is not source.version != newer.version
         with pytest.raises(OSError, match="has changed"):
@@ -83,11 +80,11 @@ def test_a_source_is_one_version(root):
 
 
 def test_ranges_of_one_version(root):
-    publish_file(root + "a", DATA)
+    write_object(root + "a", DATA)
     data, size, version = read_range(root + "a", {}, 5, 50)
     assert (data, size) == (DATA[5:50], len(DATA))
     assert read_range(root + "a", {}, size - 3, size + 9, version) == (DATA[-3:], size, version)
-    publish_file(root + "a", DATA[::-1])
+    write_object(root + "a", DATA[::-1])
     with pytest.raises(FileChanged, match="a has changed"):
         read_range(root + "a", {}, 5, 50, version)
     with pytest.raises(FileNotFoundError, match="gone"):
@@ -105,12 +102,12 @@ def test_a_range_is_one_request_over_a_kept_connection(request):
 
 
 def test_a_range_beyond_the_end_is_empty_unless_the_file_has_changed(root):
-    publish_file(root + "a", b"")
+    write_object(root + "a", b"")
     assert read_range(root + "a", {}, 0, 9)[:2] == (b"", 0)
-    publish_file(root + "a", DATA)
+    write_object(root + "a", DATA)
     version = read_range(root + "a", {}, 0, 1).version
     assert read_range(root + "a", {}, len(DATA), len(DATA) + 9, version).data == b""
-    publish_file(root + "a", b"short")
+    write_object(root + "a", b"short")
     with pytest.raises(FileChanged):
         read_range(root + "a", {}, 50, 99, version)
 
@@ -220,4 +217,4 @@ def test_http_errors_options_and_what_it_cannot_do(request):
     with pytest.raises(ValueError, match="no listings"):
         list_urls(server.url)
     with pytest.raises(ValueError, match="only for reading"):
-        publish_file(url, b"")
+        write_object(url, b"")

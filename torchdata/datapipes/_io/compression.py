@@ -5,8 +5,6 @@ Streams in a row are read as one, and zeros between or after them are padding. A
 
 import gzip
 import importlib
-import io
-import itertools
 import sys
 import zlib
 from typing import Any
@@ -21,30 +19,11 @@ from torchdata.datapipes._optional import require
 
 # The most that `zstd --long` writes. A window takes memory only as it fills.
 _ZSTD_WINDOW_LOG = 31
+# How zlib is told which header the data has. "deflate" has none.
+_WBITS = {"gzip": zlib.MAX_WBITS + 16, "zlib": zlib.MAX_WBITS, "deflate": -zlib.MAX_WBITS}
 
 
-class _Deflate:
-    """zlib's decompressor, with the interface of bz2's."""
-
-    def __init__(self, *, is_gzip: bool) -> None:
-        self._zlib = zlib.decompressobj(zlib.MAX_WBITS + 16 * is_gzip)
-        self._is_gzip = is_gzip
-        self.needs_input, self.eof, self.unused_data = True, False, b""
-
-    def decompress(self, data: bytes, max_length: int) -> bytes:
-        try:
-            chunk = self._zlib.decompress(data or self._zlib.unconsumed_tail, max_length)
-        except zlib.error as error:
-            # The gzip module's callers catch this type for a wrong header, checksum or length.
-            if self._is_gzip and str(error).endswith((" check", "compression method", "flags set")):
-                raise gzip.BadGzipFile(f"its gzip data has an {str(error).rpartition(': ')[2]}") from None
-            raise
-        self.needs_input = len(chunk) < max_length
-        self.eof, self.unused_data = self._zlib.eof, self._zlib.unused_data
-        return chunk
-
-
-def library_for(compression: str, needed_by: str) -> Any:
+def _library_for(compression: str, needed_by: str) -> Any:
     """The module for a compression. Python can be built without bz2 and lzma, so they are loaded on use."""
     if compression == "zstd" and sys.version_info < (3, 14):
         return require("backports.zstd", extra="zstd", needed_by=needed_by)
@@ -53,9 +32,9 @@ def library_for(compression: str, needed_by: str) -> Any:
 
 def _decompressor(compression: str, path: object) -> Any:
     """A decompressor for one stream. "lzma" stands for xz and for the format before it."""
-    if compression in ("gzip", "zlib"):
-        return _Deflate(is_gzip=compression == "gzip")
-    library = library_for(compression, f"Reading {shown(path)}")
+    if compression in _WBITS:
+        return zlib.decompressobj(_WBITS[compression])
+    library = _library_for(compression, f"Reading {shown(path)}")
     if compression == "zstd":
         return library.ZstdDecompressor(options={library.DecompressionParameter.window_log_max: _ZSTD_WINDOW_LOG})
     if compression == "bz2":
@@ -86,17 +65,22 @@ def unpack(source: Any, compression: str, path: object, *, trusted: bool = True)
     while True:
         decompressor = _decompressor(compression, path)
         while not decompressor.eof:
-            if decompressor.needs_input and not data and not (data := source.read(CHUNK_BYTES)):
-                raise EOFError(fault or "the compressed data ends early")
             try:
-                chunk, data = decompressor.decompress(data, CHUNK_BYTES), b""
+                chunk = decompressor.decompress(data, CHUNK_BYTES)
             except Exception as error:
+                # The gzip module's callers catch this type for a wrong header, checksum or length.
+                if compression == "gzip" and str(error).endswith((" check", "compression method", "flags set")):
+                    error = gzip.BadGzipFile(f"its gzip data has an {str(error).rpartition(': ')[2]}")
                 if fault:
-                    raise error_like(error, f"Cannot read {shown(path)} as {compression} data: {fault}") from None
-                raise
+                    error = error_like(error, f"Cannot read {shown(path)} as {compression} data: {fault}")
+                raise error from None
+            # zlib hands back the input that it had no room to unpack. The other decompressors keep it.
+            data = getattr(decompressor, "unconsumed_tail", b"")
             if chunk:
                 fault = None
                 yield chunk
+            elif not decompressor.eof and not (data := source.read(CHUNK_BYTES)):
+                raise EOFError(fault or "the compressed data ends early")
         data = decompressor.unused_data
         fault = "trailing bytes follow its last sound part. Fetch it again, or cut them off if they were added to it."
         while not (data := data.lstrip(b"\0")):
@@ -107,8 +91,8 @@ def unpack(source: Any, compression: str, path: object, *, trusted: bool = True)
 def compressor(compression: str) -> Any:
     """An object with `compress(data)` and `flush()`. The same data always gives the same bytes."""
     if compression == "gzip":
-        return zlib.compressobj(wbits=zlib.MAX_WBITS + 16)
-    library = library_for(compression, f"Writing {compression} data")
+        return zlib.compressobj(wbits=_WBITS["gzip"])
+    library = _library_for(compression, f"Writing {compression} data")
     if compression == "zstd":
         return library.ZstdCompressor(options={library.CompressionParameter.checksum_flag: 1})
     return library.BZ2Compressor() if compression == "bz2" else library.LZMACompressor()
@@ -121,13 +105,11 @@ def compress(data: bytes, compression: str) -> bytes:
 
 def decompressed(path: str, source: StreamWrapper, compression: str, *, trusted: bool = True) -> Member:
     """The rest of `source`, unpacked as it is read. It can seek if `source` can."""
-    origin, starts = source.tell() if can_seek(source) else None, itertools.count()
+    origin = source.tell() if can_seek(source) else None
 
     def start() -> Chunks:
         if origin is not None:
             source.seek(origin)
-        elif next(starts):
-            raise io.UnsupportedOperation(f"Cannot read {shown(path)} again after an error: its source cannot seek")
         return unpack(source, compression, path, trusted=trusted)
 
     return Member(path, start, restartable=origin is not None)

@@ -8,9 +8,8 @@ from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 from torchdata.datapipes._io.retries import Retries, Target, is_temporary
+from torchdata.datapipes._io.sources import NO_END
 
-# The stop of a download that goes on to the end of a file of unknown size.
-NO_END = 1 << 62
 _CHUNK_BYTES = 1 << 20
 _RANGE_BYTES = 16 << 20
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from torchdata.datapipes._io.download import RemoteFile, Reply
 from torchdata.datapipes._io.per_process import PerProcess
-from torchdata.datapipes._io.redaction import Redaction
 from torchdata.datapipes._io.retries import Target
 from torchdata.datapipes._io.writing import draft_name, gathered, replacing, write_data
 
@@ -56,7 +55,7 @@ class FsspecFile(RemoteFile):
     """The file at `url` as it is now. Making it costs one request."""
 
     def __init__(self, url: Any, options: Mapping[str, Any]) -> None:
-        super().__init__(Target(url, Redaction(url, options)))
+        super().__init__(Target(url, options))
         self._located = PerProcess(lambda: locate(url, options))
         # It stays open between requests, since a member of an archive seeks by unpacking from its start.
         self._opened = PerProcess(lambda: self._located()[0].open(self._located()[1], "rb", cache_type="none"))
@@ -141,7 +140,7 @@ def save(url: Any, data: Any, mode: str, options: Mapping[str, Any], open_option
     fs, path = locate(url, options)
     arguments = dict(open_options)
     if "compression" in arguments:
-        # A draft's name would not tell it.
+        # "infer" goes by the suffix, which the name of a draft lacks.
         arguments["compression"] = get_compression(path, arguments["compression"])
     if "w" in mode and "file" in protocols_of(fs):
         with replacing(path) as draft, fs.open(draft, mode, **arguments) as file:
@@ -169,7 +168,7 @@ def save(url: Any, data: Any, mode: str, options: Mapping[str, Any], open_option
                         raise
 
             # Appending twice would not be the same as once.
-            Target(url, Redaction(url, options, open_options)).call(upload) if "w" in mode else upload()
+            Target(url, options, open_options).call(upload) if "w" in mode else upload()
 
 
 def _abandon_upload(file: Any) -> None:

@@ -5,15 +5,16 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from torchdata.datapipes._io.content_encoding import ENCODINGS
 from torchdata.datapipes._io.download import RemoteFile, Reply
 from torchdata.datapipes._io.per_process import PerProcess
-from torchdata.datapipes._io.redaction import Redaction, error_like, public_name
+from torchdata.datapipes._io.redaction import error_like
 from torchdata.datapipes._io.retries import PHRASES, Target, failure_reason, status_of
 
 DEFAULT_TIMEOUT_SECONDS = 60
 CONNECT_TIMEOUT_SECONDS = 10
 KEPT_CONNECTIONS = 64
+# Other values of Content-Encoding, such as "utf-8" or "aws-chunked", are labels that do not change the bytes.
+_ENCODINGS = frozenset({"gzip", "x-gzip", "deflate", "zstd", "br", "compress", "x-compress"})
 # What servers answer to a range beyond the end, or to a Range header that they do not take.
 _RANGE_REFUSALS = (400, 405, 406, 416, 501)
 # Servers behind one name may each give their copy of a file another ETag. A new connection may reach the right one.
@@ -35,7 +36,7 @@ class HttpFile(RemoteFile):
     """The file at `url`. `options` are those of `requests.get`, and files with one `session` share connections."""
 
     def __init__(self, url: str, options: Mapping[str, Any], session: PerProcess[Any] | None = None) -> None:
-        super().__init__(Target(url, _RequestErrors(url, options)))
+        super().__init__(_HttpTarget(url, options))
         timeout = options.get("timeout") or (CONNECT_TIMEOUT_SECONDS, DEFAULT_TIMEOUT_SECONDS)
         self._url, self._options = url, {**options, "timeout": timeout, "stream": True}
         self._session = session or PerProcess(new_session)
@@ -97,11 +98,7 @@ class HttpFile(RemoteFile):
         raise requests.HTTPError(f"{status} {side}: {bare.reason} for url: {bare.url}", response=bare)
 
 
-class _RequestErrors(Redaction):
-    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        super().__init__(url, options)
-        self._name = public_name(url if "://" in url else re.sub(r"(?s)^[^/]*@|\?.*", "", url))
-
+class _HttpTarget(Target):
     def replacement(self, error: Exception) -> Exception | None:
         import requests
 
@@ -115,7 +112,8 @@ class _RequestErrors(Redaction):
         elif not hasattr(error, "request") and not type(error).__module__.startswith("urllib3"):
             # It is not from the network, but from a wrong argument, say.
             reason = self.scrub(str(error)).rstrip(".")
-        return error_like(error, f"Cannot fetch {self._name}: {reason}.")
+        name = self.name if "://" in self.name else re.sub(r"(?s)^[^/]*@|\?.*", "", self.name)
+        return error_like(error, f"Cannot fetch {name}: {reason}.")
 
 
 def reply_of(body: Any) -> Reply:
@@ -124,7 +122,7 @@ def reply_of(body: Any) -> Reply:
     # A weak tag does not promise the same bytes.
     version = body.headers.get("Last-Modified") if etag is None else None if etag.startswith("W/") else etag
     encodings = body.headers.get("Content-Encoding", "").lower().replace(" ", "").split(",")
-    return Reply(body, 0, None, body.length_remaining, version, tuple(filter(ENCODINGS.__contains__, encodings)))
+    return Reply(body, 0, None, body.length_remaining, version, tuple(filter(_ENCODINGS.__contains__, encodings)))
 
 
 def range_header(start: int, stop: int | None) -> str:

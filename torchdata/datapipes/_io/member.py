@@ -3,10 +3,12 @@
 import io
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 from torchdata.datapipes._io.formats import HEAD_BYTES, what_it_is
 from torchdata.datapipes._io.redaction import error_like, shown
+from torchdata.datapipes._io.sources import ChunkedSource, RawStream
 from torchdata.datapipes._io.streams import CHUNK_BYTES, read_up_to
 
 Chunks = Generator[bytes, None, None]
@@ -43,80 +45,9 @@ def read_and_close(file: Any) -> Chunks:
             yield chunk
 
 
-class _Unpacked(io.RawIOBase):
-    """A file over the chunks that `start()` yields. It seeks by reading, so that checksums always cover the data."""
-
-    mode = "rb"
-
-    def __init__(self, name: str, start: Callable[[], Chunks], size: int | None, restartable: bool) -> None:
-        self.name, self.start, self.size, self._restartable = name, start, size, restartable
-        self._position = 0
-        self._chunks: Chunks | None = None
-        self._chunk = b""
-        self._chunk_offset = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return self._restartable
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        while whence == io.SEEK_END and self.size is None:
-            self._advance()
-        offset += (0, self._position, self.size or 0)[whence]
-        if offset < 0:
-            raise OSError(f"Cannot seek before the start of {shown(self.name)}")
-        self._position = offset
-        return offset
-
-    def _stop(self) -> None:
-        if self._chunks is not None:
-            self._chunks.close()
-        self._chunks, self._chunk, self._chunk_offset = None, b"", 0
-
-    def _advance(self) -> bool:
-        """Move to the next chunk, if there is one."""
-        self._chunk_offset += len(self._chunk)
-        self._chunk = b""
-        try:
-            with naming(self.name):
-                self._chunks = self._chunks or self.start()
-                self._chunk = next(self._chunks, b"")
-        except BaseException:
-            # A generator that has raised looks exhausted, which the next read would take for the end of the file.
-            self._stop()
-            raise
-        if not self._chunk:
-            self.size = self._chunk_offset
-        return bool(self._chunk)
-
-    def _rest_of_chunk(self) -> memoryview:
-        if self._position < self._chunk_offset:
-            self._stop()
-        while self._position >= self._chunk_offset + len(self._chunk) and self._advance():
-            pass
-        return memoryview(self._chunk)[self._position - self._chunk_offset :]
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._rest_of_chunk()[: len(buffer)]
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
-
-    def readall(self) -> bytes:
-        position, whole = self._position, io.BytesIO()
-        try:
-            while data := self._rest_of_chunk():
-                self._position += whole.write(data)
-        except BaseException:
-            self._position = position
-            raise
-        return whole.getvalue()
-
-    def close(self) -> None:
-        self._stop()
-        super().close()
+def _named(name: str, start: Callable[[], Chunks]) -> Chunks:
+    with naming(name):
+        yield from start()
 
 
 class Member(io.BufferedReader):
@@ -126,7 +57,7 @@ class Member(io.BufferedReader):
     be pickled (`pickles`), as a copy of its content.
     """
 
-    raw: _Unpacked
+    raw: RawStream
 
     def __init__(
         self,
@@ -137,7 +68,7 @@ class Member(io.BufferedReader):
         restartable: bool = True,
         pickles: bool = False,
     ) -> None:
-        super().__init__(_Unpacked(name, start, size, restartable))
+        super().__init__(RawStream(ChunkedSource(name, partial(_named, name, start), size), restartable))
         self._pickles = pickles
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -145,7 +76,6 @@ class Member(io.BufferedReader):
             raise TypeError(f"Cannot pickle the open stream of {shown(self.name)}. Read or parse it first.")
         copy = io.BytesIO()
         if not self.closed:
-            with naming(self.name):
-                copy.writelines(self.raw.start())
+            copy.writelines(self.raw.source.start())
             copy.seek(self.tell())
         return io.BytesIO, (), copy.__getstate__()  # type: ignore[attr-defined]

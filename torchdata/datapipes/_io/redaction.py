@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import ContextDecorator, suppress
 from types import TracebackType
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
@@ -51,25 +51,28 @@ def _with_both_slashes(path: str) -> str:
     return re.sub(r"^(\w[\w+.:-]+):/(?!/)", r"\1://", path) if ":/" in path else path
 
 
-class Redaction:
+class Redaction(ContextDecorator):
     """A context whose errors lose the credentials in a URL and in a client's options.
 
     An error that shows none passes unchanged. Any other is replaced by one of its type with no cause and no attributes.
     """
 
     def __init__(self, url: object = "", *options: Mapping[str, Any]) -> None:
-        found = [*_url_secrets(str(url)), *_option_secrets(options, secret=False)]
+        self._url, self._options = str(url), options
+
+    def secrets(self) -> list[str]:
+        """Each spelling of each credential, longest first. Only a failure needs them, so requests do not pay."""
         spellings = {
             spelling
-            for text in found
+            for text in (*_url_secrets(self._url), *_option_secrets(self._options, secret=False))
             for spelling in (text, unquote(text), quote(text, safe=""), quote_plus(text), repr(text)[1:-1])
             if len(spelling) >= _SHORTEST_SECRET
         }
-        self.secrets = sorted(spellings, key=len, reverse=True)
+        return sorted(spellings, key=len, reverse=True)
 
     def scrub(self, text: str) -> str:
         text = _QUERY.sub("?...", _USERINFO.sub("", text))
-        for secret in self.secrets:
+        for secret in self.secrets():
             text = text.replace(secret, "...")
         return text
 
@@ -101,14 +104,7 @@ class RedactedFile:
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(object.__getattribute__(self, "_file"), name)
-        if not callable(value):
-            return value
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            with self._redaction:
-                return value(*args, **kwargs)
-
-        return call
+        return self._redaction(value) if callable(value) else value
 
     def __iter__(self) -> "RedactedFile":
         return self
@@ -126,7 +122,7 @@ def causes(error: BaseException) -> list[BaseException]:
     return chain
 
 
-def error_like(error: Exception, message: str) -> Exception:
+def error_like(error: BaseException, message: str) -> Exception:
     """A new error that says `message`, of the nearest of `error`'s classes that can be made so."""
     for cls in type(error).__mro__:
         with suppress(Exception):

@@ -11,12 +11,13 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 
 from torchdata.datapipes._clean_up import CleanUp
-from torchdata.datapipes._io.content_encoding import decoded
-from torchdata.datapipes._io.download import NO_END, RemoteFile, Reply
+from torchdata.datapipes._io.compression import unpack
+from torchdata.datapipes._io.download import RemoteFile, Reply
 from torchdata.datapipes._io.per_process import PerProcess, abandon
-from torchdata.datapipes._io.sources import read_ahead_bytes
+from torchdata.datapipes._io.sources import NO_END, ChunkedSource, RawStream, read_ahead_bytes
 
 # One file may take half of the budget, so that the next can start early. That makes 12 requests at once.
 _BLOCKS_IN_BUDGET = 24
@@ -68,29 +69,53 @@ class _Block:
 _ahead: PerProcess[weakref.WeakSet[_Block]] = PerProcess(weakref.WeakSet)
 
 
-class RemoteSource:
+def _whole(file: RemoteFile, first: Reply | None = None) -> Iterator[bytes]:
+    """All of `file` over one connection, without its Content-Encodings."""
+    chunks = file.chunks(0, NO_END, first)
+    for encoding in reversed(file.encodings):
+        chunks = _decoded(chunks, encoding, file.target.name)
+    return chunks
+
+
+def _decoded(chunks: Iterator[bytes], encoding: str, name: str) -> Iterator[bytes]:
+    # urllib3 decodes only within one connection, and takes cut data for whole.
+    source = ChunkedSource(name, lambda: chunks)
+    if not (head := source.view(1, 0)):
+        return
+    # Some servers send deflate without zlib's header, whose first byte names method 8.
+    compressions = {"zstd": "zstd", "deflate": "zlib" if head[0] & 0x0F == 8 else "deflate"}
+    try:
+        yield from unpack(RawStream(source, seekable=False), compressions.get(encoding, "gzip"), name)
+    except (ConnectionError, ImportError, MemoryError):
+        raise
+    except EOFError:
+        problem = f"stopped in the middle of its {encoding} data"
+        raise ConnectionError(f"The download of {name} {problem}. Fetch it again.") from None
+    except Exception:
+        problem = "is damaged, or is none of gzip, deflate and zstd"
+        raise OSError(f"The Content-Encoding {encoding!r} of {name} {problem}.") from None
+
+
+class RemoteSource(ChunkedSource):
     """A `ByteSource` for one reader at a time. A read lets go of all that lies before it, so it is best read forwards.
 
-    `first` is an open reply with the start of the file. A file without ranges is read over one connection: going
-    forwards downloads what is skipped, and going back starts again.
+    `first` is an open reply with the start of the file. A file without ranges is read over one connection.
     """
 
     def __init__(self, file: RemoteFile, first: Reply | None = None) -> None:
+        super().__init__(file.target.name, partial(_whole, file))
         self._file, self._pid, self._clean_up, self._closed = file, os.getpid(), CleanUp(), False
         self._block_bytes = _block_bytes()
         self._most_ahead = read_ahead_bytes() // self._block_bytes if file.allows_threads else 0
         self._blocks: deque[_Block] = deque()
-        self._stream: Iterator[bytes] | None = None
-        # The chunk that was last read from, and its offset.
-        self._chunk, self._start = b"", 0
         if first is not None:
             file.size, file.version, file.encodings = first.size, first.version, first.encodings
             file.serves_ranges = first.allows_ranges()
             if file.serves_ranges and first.stop:
                 self._chunk = b"".join(file.chunks(0, min(first.stop, FIRST_BYTES), first))
             else:
-                self._stream = decoded(file.chunks(0, NO_END, first), file.encodings, file.target.name)
-        self.name, self.version, self.serves_ranges = file.target.name, file.version, file.serves_ranges
+                self._chunks = _whole(file, first)
+        self.version, self.serves_ranges = file.version, file.serves_ranges
         self.size = None if file.encodings else file.size
 
     @classmethod
@@ -107,38 +132,23 @@ class RemoteSource:
 
     def pread(self, size: int, offset: int) -> bytes:
         parts = []
-        while size > 0 and (part := self.view(size, offset, size)):
+        while size > 0 and (part := self.view(size, offset)):
             parts.append(part)
             size, offset = size - len(part), offset + len(part)
         return b"".join(parts)
-
-    def view(self, size: int, offset: int, wanted: int) -> memoryview:
-        """Up to `size` bytes without a copy, and none only at the end. The reader will want `wanted` from `offset`."""
-        if self._closed or offset < 0:
-            raise ValueError(f"Cannot read {self.name}" + (", which is closed." if self._closed else f" at {offset}."))
-        if not 0 <= offset - self._start < len(self._chunk) and (self.size is None or offset < self.size):
-            if offset < self._start or self._pid != os.getpid():
-                self._start_over()
-            try:
-                self._advance(offset, wanted)
-            except BaseException:
-                # A generator that has raised would look like one that has ended.
-                self._start_over()
-                raise
-        return memoryview(self._chunk)[offset - self._start : offset - self._start + size]
 
     def will_need(self, offset: int, size: int) -> None:
         blocks, step = self._blocks, self._block_bytes
         if self._closed or not self._file.serves_ranges or self._pid != os.getpid():
             return
-        start = max(offset, blocks[-1].stop if blocks else self._start + len(self._chunk))
+        start = max(offset, blocks[-1].stop if blocks else self._offset + len(self._chunk))
         if start < (stop := min(offset + size, self.size or 0)):
             if blocks and blocks[-1].stop == start and blocks[-1].thread is None:
                 start = blocks.pop().start
             blocks.extend(_Block(self._file, at, min(at + step, stop)) for at in range(start, stop, step))
         for number in range(min(len(blocks), self._most_ahead // 2)):
             block = blocks[number]
-            # A short last block may still grow. Otherwise a window that moves with each read would cost a request each.
+            # A short last block waits to be extended, so that small announcements do not each cost a request.
             may_grow = 1 < number == len(blocks) - 1 and block.start + step > block.stop != self.size
             if block.thread is None and not may_grow and len(_ahead()) < self._most_ahead:
                 block.fetch_ahead()
@@ -152,32 +162,34 @@ class RemoteSource:
         if self._pid == os.getpid():
             self._file.cancel()
         else:
-            abandon((self._file, self._stream))
+            abandon((self._file, self._chunks))
         # A closed source lets go of its client.
         file = RemoteFile(self._file.target) if self._closed else copy.copy(self._file)
         RemoteFile.__init__(file, file.target)
-        self._file, self._pid, self._blocks, self._stream = file, os.getpid(), deque(), None
-        self._chunk, self._start = b"", 0
+        self._file, self._pid, self._blocks, self.start = file, os.getpid(), deque(), partial(_whole, file)
+        super()._start_over()
 
-    def _advance(self, offset: int, wanted: int) -> None:
-        """Make the chunk that holds `offset` the current one."""
-        if self._stream is None and not self._file.serves_ranges:
+    def _advance(self, offset: int, wanted: int) -> bool:
+        if self._closed:
+            raise ValueError(f"Cannot read {self.name}, which is closed.")
+        if self.size is not None and offset >= self.size:
+            return False
+        # Read once, since a thread clears it if the server stops serving ranges in the middle of the file.
+        serves_ranges = self._file.serves_ranges
+        if self._pid != os.getpid() or (self._chunks is None and not serves_ranges):
             self._start_over()
-            self._stream = decoded(self._file.chunks(0, NO_END), self._file.encodings, self.name)
         file, blocks = self._file, self._blocks
-        if self._stream is None:
-            while blocks and blocks[0].stop <= offset:
-                blocks.popleft()
-            if not blocks or offset < blocks[0].start:
-                stop = min(offset + min(wanted, self._block_bytes), blocks[0].start if blocks else NO_END)
-                blocks.appendleft(_Block(file, offset, stop))
-            self.will_need(offset, wanted)
-            block = blocks.popleft()
-            self._chunk, self._start = block.data(), block.start
-            return
-        for chunk in self._stream:
-            self._chunk, self._start = chunk, self._start + len(self._chunk)
-            if offset < self._start + len(chunk):
-                return
-        if file.size is not None:
-            self.size = self._start + len(self._chunk)
+        if not serves_ranges:
+            has_more = super()._advance(offset, wanted)
+            # The end of a download that may have been dropped shows no size.
+            self.size = None if file.size is None else self.size
+            return has_more
+        while blocks and blocks[0].stop <= offset:
+            blocks.popleft()
+        if not blocks or offset < blocks[0].start:
+            stop = min(offset + min(wanted, self._block_bytes), blocks[0].start if blocks else NO_END)
+            blocks.appendleft(_Block(file, offset, stop))
+        self.will_need(offset, wanted)
+        block = blocks.popleft()
+        self._chunk, self._offset = block.data(), block.start
+        return bool(self._chunk)

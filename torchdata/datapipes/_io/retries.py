@@ -107,12 +107,12 @@ def failure_reason(error: BaseException) -> str:
     return root.strerror if isinstance(root, OSError) and isinstance(root.strerror, str) else type(error).__name__
 
 
-class Target:
-    """The file or folder that requests are about. Their errors go through `redaction`."""
+class Target(Redaction):
+    """The file or folder that requests are about. Their errors lose the credentials in `url` and `options`."""
 
-    def __init__(self, url: object, redaction: Redaction | None = None, host: str | None = None) -> None:
+    def __init__(self, url: object, *options: Mapping[str, Any], host: str | None = None) -> None:
+        super().__init__(url, *options)
         self.name = public_name(url)
-        self.redaction = redaction or Redaction(url)
         self.host = host or "/".join(self.name.rpartition("::")[2].split("/")[:3])
         self.logged_at, self.has_answered = -math.inf, False
         if len(_silent_since) > _MOST_HOSTS:
@@ -121,7 +121,7 @@ class Target:
     def call(self, request: Callable[..., T], *arguments: Any, **options: Any) -> T:
         """The result of `request`, which is repeated while it fails in a way that may pass."""
         retries = Retries(self, threading.Event())
-        with self.redaction:
+        with self:
             while True:
                 try:
                     result = request(*arguments, **options)
@@ -135,7 +135,7 @@ class Target:
                     return result
 
     def reason(self, error: BaseException) -> str:
-        return self.redaction.scrub(failure_reason(error))
+        return self.scrub(failure_reason(error))
 
 
 class Retries:

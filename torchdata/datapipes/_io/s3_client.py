@@ -2,14 +2,14 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from typing import IO, Any
+from typing import Any
 
 from torchdata.datapipes._io.download import RemoteFile, Reply
 from torchdata.datapipes._io.http_client import CONNECT_TIMEOUT_SECONDS, KEPT_CONNECTIONS, content_range, range_header
 from torchdata.datapipes._io.per_process import PerProcess
-from torchdata.datapipes._io.redaction import Redaction, public_name
+from torchdata.datapipes._io.redaction import public_name
 from torchdata.datapipes._io.retries import Target, failure_reason, file_error, retry_seconds, status_of
 
 # The names that s3fs gives its options, so that one `storage_options` serves both libraries.
@@ -20,7 +20,7 @@ class S3Client:
     """Any thread may use it, and each process makes its own connections. `options` are among `OPTIONS`."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        self._options = options
+        self.options = options
         self.boto = PerProcess(partial(_connect, options))
 
     def urls(self, url: str, *, recursive: bool = True) -> list[str]:
@@ -29,7 +29,7 @@ class S3Client:
         # Directory buckets and their access points list only whole folders, and in no order.
         listed = prefix[: prefix.rfind("/") + 1] if bucket.endswith(("--x-s3", "--xa-s3")) else prefix
         arguments = {"Bucket": bucket, "Prefix": listed, **({} if recursive else {"Delimiter": "/"})}
-        target, keys = self.target(url, "list"), []
+        target, keys = _S3Target(self, url, "list"), []
         while True:
             page = target.call(self.boto().list_objects_v2, **arguments)
             keys += [entry["Key"] for entry in page.get("Contents", ())]
@@ -40,29 +40,18 @@ class S3Client:
                 raise OSError(f"Cannot list {url}: the server cut the listing short and gave no way to go on.")
             arguments["ContinuationToken"] = page["NextContinuationToken"]
 
-    def upload(self, url: str, open_data: Callable[[], IO[bytes]]) -> None:
-        bucket, key = _bucket_and_key(url)
-
+    def upload(self, url: str, path: str) -> None:
         def attempt() -> None:
-            with open_data() as data:
-                self.boto().upload_fileobj(data, bucket, key)
+            with open(path, "rb") as file:
+                self.boto().upload_fileobj(file, *_bucket_and_key(url))
 
-        self.target(url, "write").call(attempt)
-
-    def target(self, url: str, verb: str) -> Target:
-        with (errors := _S3Errors(f"Cannot {verb} {url}", self._options)):
-            meta = self.boto().meta
-        errors.anonymous = not isinstance(meta.config.signature_version, str)
-        target = Target(url, errors, host=meta.endpoint_url)
-        # A "?" in a key is no query.
-        target.name = url
-        return target
+        _S3Target(self, url, "write").call(attempt)
 
 
 class S3File(RemoteFile):
     def __init__(self, client: S3Client, url: str) -> None:
         self._client, (self._bucket, self._key) = client, _bucket_and_key(url)
-        super().__init__(client.target(url, "read"))
+        super().__init__(_S3Target(client, url, "read"))
 
     def request(self, start: int, stop: int | None) -> Reply:
         span = {"Range": range_header(start, stop)} if start or stop else {}
@@ -121,14 +110,16 @@ def _connect(options: Mapping[str, Any]) -> Any:
     return session.client("s3", config=botocore.config.Config(**config), **arguments)
 
 
-class _S3Errors(Redaction):
+class _S3Target(Target):
     """boto3's errors name no object, and S3's replies quote access keys."""
 
-    anonymous = False
-
-    def __init__(self, failure: str, options: Mapping[str, Any]) -> None:
-        super().__init__("", options)
-        self._failure = failure
+    def __init__(self, client: S3Client, url: str, verb: str) -> None:
+        # A "?" in a key is no query, so the URL is shown as it is.
+        super().__init__("", client.options)
+        self.name, self._failure, self._is_anonymous = url, f"Cannot {verb} {url}", False
+        with self:
+            meta = client.boto().meta
+        self.host, self._is_anonymous = meta.endpoint_url, not isinstance(meta.config.signature_version, str)
 
     def replacement(self, error: Exception) -> Exception | None:
         if not type(error).__module__.startswith(("botocore", "boto3", "s3transfer")):
@@ -136,6 +127,6 @@ class _S3Errors(Redaction):
         kind = file_error(error) or OSError
         reply = getattr(error, "response", None)
         reason = reply.get("Error", {}).get("Code") if isinstance(reply, dict) else failure_reason(error)
-        if kind is PermissionError and self.anonymous:
+        if kind is PermissionError and self._is_anonymous:
             return kind(f"{self._failure}: {reason}. The request was anonymous: set AWS credentials or AWS_PROFILE.")
         return kind(f"{self._failure}: {reason}. Check the URL, and the AWS credentials, region and endpoint.")

@@ -7,28 +7,27 @@ Any thread may call these functions. A missing file is a `FileNotFoundError`, an
 """
 
 import importlib.util
-import io
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torchdata.datapipes._io import fsspec_files, s3_client
-from torchdata.datapipes._io.download import NO_END, FileChanged, RemoteFile
+from torchdata.datapipes._io.download import FileChanged, RemoteFile
 from torchdata.datapipes._io.download import RangesIgnored as RangesIgnored
 from torchdata.datapipes._io.http_client import HttpFile, new_session
 from torchdata.datapipes._io.per_process import PerProcess
 from torchdata.datapipes._io.redaction import Redaction, public_name
-from torchdata.datapipes._io.remote_sources import FIRST_BYTES, RemoteSource
+from torchdata.datapipes._io.remote_sources import RemoteSource
 from torchdata.datapipes._io.retries import Target, file_error
 from torchdata.datapipes._optional import require
 
 T = TypeVar("T")
 Options = Mapping[str, Any] | None
 
-# What is slow to make again, by its settings. A file knows where it was redirected to, and what a look-up told.
+# Clients are kept by their settings. Files are kept too, which saves repeating a redirect or a look-up for each range.
 _clients: dict[str, Any] = {}
 _files: dict[str, RemoteFile] = {}
 
@@ -74,12 +73,6 @@ def open_source(url: str, storage_options: Options = None, first_bytes: int = 1)
         return RemoteSource.open(remote_file(os.fspath(url), storage_options), first_bytes)
 
 
-def read_object(url: str, storage_options: Options = None) -> bytes:
-    """All of a small file."""
-    with closing(open_source(url, storage_options, FIRST_BYTES)) as source:
-        return source.pread(NO_END, 0)
-
-
 def remote_file(url: str, options: Options, session: PerProcess[Any] | None = None) -> RemoteFile:
     options = options or {}
     if _is_http(url):
@@ -96,7 +89,7 @@ def _hub_file(url: str, options: Mapping[str, Any], session: PerProcess[Any] | N
     hub = require("huggingface_hub", extra="huggingface", needed_by=f"Reading {public_name(url)}")
     # One for all threads, since each would ask the Hub whether the repository exists.
     fs = _kept(_clients, f"hf {options}", PerProcess(lambda: hub.HfFileSystem(**options)))()
-    place = Target(url, Redaction(url, options)).call(fs.resolve_path, url)
+    place = Target(url, options).call(fs.resolve_path, url)
     revision = {"repo_type": place.repo_type, "revision": place.revision, "endpoint": fs.endpoint}
     headers = hub.utils.build_hf_headers(token=fs.token)
     return HttpFile(hub.hf_hub_url(place.repo_id, place.path_in_repo, **revision), {"headers": headers}, session)
@@ -114,19 +107,14 @@ def glob_urls(pattern: str, storage_options: Options = None) -> list[str]:
     return _matching(fixed, pattern[len(fixed) :], storage_options or {})
 
 
-def publish_file(url: str, data: bytes | os.PathLike[str] | str, storage_options: Options = None) -> None:
-    """Store `data`, which is the content or the path of a local file, so that `url` appears whole or not at all."""
-    url, options = os.fspath(url), storage_options or {}
-
-    def open_data() -> IO[bytes]:
-        return io.BytesIO(data) if isinstance(data, bytes) else open(data, "rb")
-
+def publish_file(url: str, path: str, options: Mapping[str, Any]) -> None:
+    """Store the local file at `path`, so that `url` appears whole or not at all."""
     if _is_http(url):
         raise ValueError(f"Cannot write {public_name(url)}: HTTP is only for reading. Write to the store behind it.")
     if (client := _s3(url, options)) is not None:
-        client.upload(url, open_data)
+        client.upload(url, path)
     else:
-        with Redaction(url, options), open_data() as file:
+        with Redaction(url, options), open(path, "rb") as file:
             fsspec_files.save(url, file, "wb", options, {})
 
 
@@ -154,7 +142,7 @@ def _matching(fixed: str, pattern: str, options: Mapping[str, Any]) -> list[str]
     pattern, separator, outer = pattern.partition("::")
     cut = fixed.rfind("/") + 1
     root, stem = (fixed[:cut] or ".") + separator + outer, fixed[cut:]
-    target = Target(root, Redaction(root, options))
+    target = Target(root, options)
     with file_errors():
         fs, folder = target.call(fsspec_files.locate, root, options)
         fs.invalidate_cache()

@@ -279,3 +279,21 @@ def test_a_compressed_tar_file_is_unpacked_once(format):
     [(_, archive)] = given("a.tgz", source).decompress()
     assert {entry.name: archive.extractfile(entry).read() for entry in archive} == files
     assert source.total < 1.1 * out.tell()
+
+
+def test_reading_does_not_go_on_after_a_hole():
+    class FailsOnce(io.BytesIO):
+        has_failed = False
+
+        def read(self, size=-1):
+            if self.tell() > 200_000 and not self.has_failed:
+                self.has_failed = True
+                raise TimeoutError("the disk did not answer")
+            return super().read(size)
+
+    data = random.Random(0).randbytes(400_000)
+    stream = stream_of(FailsOnce(gzip.compress(data)), ".gz")
+    for _ in range(2):
+        with pytest.raises(TimeoutError, match=r"a\.gz.*did not answer"):
+            stream.read(len(data))
+    assert (stream.seek(0), stream.read()) == (0, data)

@@ -14,9 +14,9 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from support.ranks import on_ranks
-from support.stores import s3_bucket
+from support.stores import read_object, s3_bucket
 from torchdata.dataloader2 import DataLoader2, MultiProcessingReadingService
-from torchdata.datapipes._io.stores import list_urls, read_object
+from torchdata.datapipes._io.stores import list_urls
 from torchdata.datapipes._ranks import worker_and_count
 from torchdata.datapipes.iter import IterableWrapper, TarSamples
 from torchdata.datapipes.iter.shards.index import ShardIndex, index_location, keys_location

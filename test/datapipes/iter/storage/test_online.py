@@ -12,6 +12,7 @@ from support.errors import all_text_of
 from support.http_server import Resource
 from support.resources import no_leaks
 from torchdata.datapipes.iter import IterableWrapper
+from torchdata.datapipes.utils import decode_sample
 
 DATA = random.Random(0).randbytes(300_000)
 
@@ -198,3 +199,8 @@ def test_bad_arguments():
         IterableWrapper([]).read_from_http(timeout=0)
     with pytest.raises(TypeError, match="needs URLs as strings"):
         opened(("name", "url"))
+
+
+def test_a_download_can_be_decoded_as_a_field(server):
+    stream = opened(server.add("/a.txt", Resource(b"a caption")))
+    assert decode_sample({"__key__": "a", ".txt": stream})[".txt"] == "a caption"

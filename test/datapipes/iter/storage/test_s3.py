@@ -11,9 +11,9 @@ from torch.utils.data import DataLoader
 from support.errors import all_text_of
 from support.http_server import Resource, Server, kept, serving
 from support.resources import wait_until
-from support.stores import point_boto_at, s3_bucket
+from support.stores import point_boto_at, s3_bucket, write_object
 from torchdata.datapipes._io.per_process import PerProcess
-from torchdata.datapipes._io.stores import glob_urls, publish_file
+from torchdata.datapipes._io.stores import glob_urls
 from torchdata.datapipes.iter import IterableWrapper
 
 
@@ -185,6 +185,6 @@ def test_only_the_busy_part_of_an_upload_is_sent_again(server, boto_retries):
         return Resource(b"<Result><UploadId>1</UploadId><ETag>1</ETag></Result>" * (handler.command == "POST"))
 
     server.add("/bucket/a", answer)
-    publish_file("s3://bucket/a", bytes(9 << 20))
+    write_object("s3://bucket/a", bytes(9 << 20))
     parts = sorted(path.partition("partNumber=")[2][:1] for path in server.requests)
     assert parts == ["", "", "1", "2", "2"]

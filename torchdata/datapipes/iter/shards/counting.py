@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from typing import Any
 
 from torchdata.datapipes._io.redaction import public_name
-from torchdata.datapipes._io.stores import RangesIgnored, open_source, read_object, read_range
+from torchdata.datapipes._io.stores import RangesIgnored, open_source, read_range
 from torchdata.datapipes.iter.shards.count_files import MAX_COUNTS_BYTES, SUMMARY_NAME, Counts, count_in_stats
 from torchdata.datapipes.iter.shards.format import Count, Format
 from torchdata.datapipes.iter.shards.index import INDEX_FOLDER, beside, index_location, split_location
@@ -153,7 +153,7 @@ class _Search:
         with suppress(*ABSENT):
             stem, is_tar, _ = split_location(shard)[1].rpartition(".tar")
             location = beside(shard, f"{stem}_stats.json")
-            if is_tar and (count := count_in_stats(read_object(location, self._options), location)):
+            if is_tar and (count := count_in_stats(read_file(location, self._options, MAX_COUNTS_BYTES), location)):
                 return count
         # If the shard itself is missing or forbidden, that is the better error.
         with closing(open_source(shard, self._options)):

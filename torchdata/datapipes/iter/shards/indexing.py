@@ -5,10 +5,11 @@ import os
 import shlex
 import stat
 import sys
+import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -104,12 +105,21 @@ def read_file(location: str, options: Options, limit: int, read: Callable[..., P
             return source.pread(limit + 1, 0)
 
 
-def _write_file(location: str, data: bytes, options: Options) -> None:
+@contextmanager
+def draft_of(location: str, options: Options) -> Iterator[str]:
+    """A local path to write to, whose file is published at `location` if the block succeeds."""
     if is_local(location):
-        with replacing(location) as draft, open(draft, "wb") as file:
-            file.write(data)
+        with replacing(location) as draft:
+            yield draft
     else:
-        publish_file(location, data, options)
+        with tempfile.TemporaryDirectory(prefix="torchdata-") as folder:
+            yield (draft := os.path.join(folder, "draft"))
+            publish_file(location, draft, options)
+
+
+def _write_file(location: str, data: bytes, options: Options) -> None:
+    with draft_of(location, options) as draft, open(draft, "wb") as file:
+        file.write(data)
 
 
 def save_index(location: str, scan: Scan, options: Options) -> None:

@@ -23,7 +23,8 @@ if hasattr(os, "register_at_fork"):
 class _LocalFile:
     """A `ByteSource` that leaves reading ahead to the kernel."""
 
-    version = None
+    size: int | None
+    version: str | None = None
 
     def __init__(self, path: str) -> None:
         self._file = open(path, "rb")  # noqa: SIM115

@@ -8,7 +8,6 @@ import re
 import string
 import sys
 import tarfile
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import takewhile
@@ -19,13 +18,12 @@ from torch.utils.data import functional_datapipe
 from torchdata.datapipes._base import Stage
 from torchdata.datapipes._io.compression import compressor
 from torchdata.datapipes._io.redaction import public_name, shown_key
-from torchdata.datapipes._io.stores import glob_urls, open_source, publish_file
-from torchdata.datapipes._io.writing import replacing
+from torchdata.datapipes._io.stores import glob_urls, open_source
 from torchdata.datapipes._ranks import rank_and_world_size, worker_and_count
 from torchdata.datapipes._traits import Traits
 from torchdata.datapipes.iter.shards.format import Count, Scan
 from torchdata.datapipes.iter.shards.index import ShardIndex, crc32, index_location, keys_location
-from torchdata.datapipes.iter.shards.indexing import save_index
+from torchdata.datapipes.iter.shards.indexing import draft_of, save_index
 from torchdata.datapipes.iter.shards.locations import is_http, is_local
 from torchdata.datapipes.iter.tar.headers import MAX_NAME_CHARACTERS, is_meta_name
 from torchdata.datapipes.utils.arguments import as_bound
@@ -273,22 +271,11 @@ class ShardSaver(Stage[str]):
         raise self._in_the_way(location, "exists, and holds other data than save_to_shards would write")
 
     @contextmanager
-    def _draft_of(self, location: str) -> Iterator[str]:
-        """A local path to write to, whose file is published at `location` if the block succeeds."""
-        if is_local(location):
-            with replacing(location) as draft:
-                yield draft
-        else:
-            with tempfile.TemporaryDirectory(prefix="torchdata-") as folder:
-                yield (draft := os.path.join(folder, "shard"))
-                publish_file(location, draft, self.storage_options)
-
-    @contextmanager
     def _written(self, number: int, first: _Sample, samples: Iterator[_Sample]) -> Iterator[_Sample | None]:
         """Write one shard, and publish it as the block ends. Gives the sample that it had no room for, if any."""
         location = self.pattern.format(number)
         waiting: _Sample | None = first
-        with self._draft_of(location) as draft:
+        with draft_of(location, self.storage_options) as draft:
             with open(draft, "wb") as file:
                 shard = _Shard(file, location, number)
                 while waiting is not None and shard.add(waiting, self.max_bytes):

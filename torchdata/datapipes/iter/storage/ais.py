@@ -38,7 +38,7 @@ class _AISStage(ClientStage[T_co]):
         return require("aistore.sdk", extra="ais", needed_by=type(self).__name__)
 
     def _target(self, url: str) -> Target:
-        return Target(url, Redaction(self._url), host=self._url)
+        return Target(url, {"endpoint": self._url}, host=self._url)
 
     def _connect(self) -> Any:
         return self._sdk().Client(self._url)

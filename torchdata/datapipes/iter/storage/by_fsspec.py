@@ -62,7 +62,7 @@ class FSSpecFileLister(Stage[str], sized=False):
 
     def process_items(self, items: Iterable[Any]) -> Iterator[str]:
         for root in map(os.fspath, items):
-            target = Target(root, Redaction(root, self.kwargs_for_connection))
+            target = Target(root, self.kwargs_for_connection)
             fs, path = target.call(locate, root, self.kwargs_for_connection)
             names = target.call(names_in, fs, path)
             if names is None:
@@ -107,7 +107,7 @@ class FSSpecFileOpener(SkippingOpener):
 
     def _open(self, session: PerProcess[Any], url: Any) -> tuple[Any, StreamWrapper]:
         options, mode = self.kwargs_for_connection, read_mode(self.mode)
-        target = Target(url, Redaction(url, options, self.kwargs_for_open))
+        target = Target(url, options, self.kwargs_for_open)
         is_plain = mode in ("r", "rt", "rb") and self.kwargs_for_open.keys() <= _TEXT_OPTIONS
         with file_errors():
             fs, path = target.call(locate, url, options)
@@ -118,7 +118,7 @@ class FSSpecFileOpener(SkippingOpener):
                     file.close()
                     remote = FsspecFile(url, options)
             if remote is None:
-                wrapper = redacted(file, target.redaction)
+                wrapper = redacted(file, target)
             else:
                 stream = _stream_like_fsspecs(remote, fs, path)
                 wrapper = StreamWrapper(stream if mode == "rb" else io.TextIOWrapper(stream, **self.kwargs_for_open))

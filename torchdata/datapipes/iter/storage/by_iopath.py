@@ -125,7 +125,7 @@ class IoPathFileOpener(_IoPathStage[tuple[str, StreamWrapper]], SameLength[tuple
         for path in items:
             target = Target(path)
             file = target.call(self.pathmgr.open, os.fspath(path), read_mode(self.mode))
-            yield path, redacted(file, target.redaction)
+            yield path, redacted(file, target)
 
 
 @functional_datapipe("save_by_iopath")

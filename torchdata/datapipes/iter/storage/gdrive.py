@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import closing
 from email.message import Message
 from email.utils import collapse_rfc2231_value
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import parse_qsl, urlencode, urljoin, urlsplit
 
 from torchdata.datapipes._io.http_client import HttpFile, reply_of
@@ -39,12 +39,8 @@ def open_drive_file(file_at: Callable[[str], HttpFile], url: str) -> tuple[str, 
     return name, RemoteSource(file, reply_of(response.raw))
 
 
-class _Form(NamedTuple):
-    action: str
-    fields: dict[str, str]
-
-
-def _download_form(page: str) -> _Form | None:
+def _download_form(page: str) -> tuple[str | None, dict[str, str]]:
+    """The action of the page's download form, if it has one, and its hidden fields."""
     # Loaded late, because its tables would slow down importing the package.
     from html.parser import HTMLParser
 
@@ -59,7 +55,7 @@ def _download_form(page: str) -> _Form | None:
                 fields[values["name"]] = values.get("value", "")
 
     Parser().feed(page)
-    return _Form(actions[0], fields) if actions else None
+    return actions[0] if actions else None, fields
 
 
 def _read_page(file: HttpFile, url: str, response: Any) -> str:
@@ -73,11 +69,12 @@ def _read_page(file: HttpFile, url: str, response: Any) -> str:
 
 
 def _confirmed(url: str, response: Any, page: str) -> str:
-    if (form := _download_form(page)) is not None:
-        action = urljoin(response.url, form.action)
+    action, fields = _download_form(page)
+    if action is not None:
+        action = urljoin(response.url, action)
         # The user's headers go with the request, so the page cannot send it just anywhere.
         if urlsplit(action)[:2] == urlsplit(url)[:2] or (action.startswith("https:") and is_drive_link(action)):
-            return _with_query(action, form.fields)
+            return _with_query(action, fields)
     tokens = [cookie.value for cookie in response.cookies if cookie.name.startswith("download_warning")]
     return _with_query(url, {"confirm": tokens[0] if tokens else "t"})
 

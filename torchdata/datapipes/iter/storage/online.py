@@ -39,7 +39,7 @@ class _UrlReader(SkippingOpener):
         self.query_params = kwargs
 
     def _is_on_drive(self, url: str) -> bool:
-        raise NotImplementedError
+        return False
 
     def _open(self, file_at: Callable[[str], HttpFile], item: Any) -> tuple[Any, StreamWrapper]:
         # As requests does, take bytes and URL objects too.
@@ -88,9 +88,6 @@ class HttpReader(_UrlReader):
             max_consecutive_failures=max_consecutive_failures,
             **kwargs,
         )
-
-    def _is_on_drive(self, url: str) -> bool:
-        return False
 
 
 @functional_datapipe("read_from_gdrive")

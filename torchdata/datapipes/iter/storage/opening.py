@@ -23,7 +23,7 @@ def read_mode(mode: str) -> str:
 
 def redacted(file: Any, redaction: Redaction) -> StreamWrapper:
     """The stream of a library's open file, whose errors may quote credentials."""
-    return StreamWrapper(RedactedFile(file, redaction) if redaction.secrets else file)
+    return StreamWrapper(RedactedFile(file, redaction) if redaction.secrets() else file)
 
 
 class SkippingOpener(SameLength[tuple[str, StreamWrapper]]):

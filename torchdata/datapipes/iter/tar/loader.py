@@ -13,7 +13,7 @@ from torch.utils.data import functional_datapipe
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from torchdata.datapipes._base import Stage
-from torchdata.datapipes._io.pairs import type_names
+from torchdata.datapipes._io.pairs import is_pair, type_names
 from torchdata.datapipes._io.sources import read_ahead_bytes
 from torchdata.datapipes._traits import Traits
 from torchdata.datapipes.iter.tar.local import ReadHistory
@@ -47,7 +47,7 @@ class _Shards:
 
     def _take(self) -> Shard:
         item = next(self._items)
-        if not (isinstance(item, (tuple, list)) and len(item) == 2 and isinstance(item[0], (str, os.PathLike))):
+        if not (is_pair(item) and isinstance(item[0], (str, os.PathLike))):
             raise TypeError(
                 f"load_from_tar takes (path, binary stream) tuples, but got {type_names(item)}. "
                 "Open files with open_files(mode='b')."
@@ -64,7 +64,7 @@ class _Shards:
         try:
             raise taken
         finally:
-            # Or the error and this frame would keep each other alive, with every open file in its traceback.
+            # Otherwise the error and this frame would keep each other alive, with every open file in its traceback.
             del taken
 
     def _look_ahead(self) -> None:

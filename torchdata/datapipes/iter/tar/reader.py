@@ -41,7 +41,7 @@ from torchdata.datapipes.iter.tar.streamed import CopiedArchive, LazyContent, So
 
 # For each compression, its name in a mode of `tarfile.open`.
 MODE_NAMES = {None: "tar", "gzip": "gz", "bz2": "bz2", "xz": "xz", "lzma": "xz", "zstd": "zst"}
-# So that many members are listed at a time. Damage in these bytes is still reported only once it is reached.
+# A stream is read this far ahead, to list many members at a time. Damage there is reported only once it is reached.
 _BUFFER_BYTES = 1 << 18
 
 
