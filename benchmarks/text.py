@@ -29,13 +29,14 @@ from benchmarks.speed import check
 FORMATS = {"parquet": "Parquet", "jsonl": "JSON Lines"}
 _FILES, _DOCUMENTS_PER_FILE, _ROW_GROUP = 20, 2000, 1000
 _LENGTH, _BATCH, _BUFFER = 2048, 8, 10_000
-_MORE, _LOOKS = 10, 12
+# Memory is measured on so many copies of the data. The smaller number already fills the workers' buffers.
+_COPIES, _LOOKS = (4, 40), 24
 # These imports take seconds, so they are made once for all measurements.
 _PRELOAD = ("datasets", "torchdata.dataloader2", "benchmarks.speed")
 
 
 def write(job: Job) -> int:
-    """Write documents of about 1.3 kB, with links that make ten times as many. Return the tokens in one copy."""
+    """Write documents of about 1.3 kB, with links that make more copies. Return the tokens in one copy."""
     rng, tokens = np.random.default_rng(0), 0
     letters = list("abcdefghijklmnopqrstuvwxyz")
     words = np.array(["".join(rng.choice(letters, rng.integers(1, 10))) for _ in range(5000)], dtype=object)
@@ -46,7 +47,7 @@ def write(job: Job) -> int:
         pq.write_table(pa.Table.from_pylist(rows), job.folder / f"0-{file}.parquet", row_group_size=_ROW_GROUP)
         (job.folder / f"0-{file}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         for suffix in FORMATS:
-            for copy in range(1, _MORE):
+            for copy in range(1, max(_COPIES)):
                 os.link(job.folder / f"0-{file}.{suffix}", job.folder / f"{copy}-{file}.{suffix}")
     return tokens
 
@@ -91,13 +92,9 @@ def _loader(job: Job, suffix: str) -> Iterable[dict[str, Any]]:
     return torch.utils.data.DataLoader(data, batch_size=_BATCH, num_workers=WORKERS)
 
 
-def epoch(job: Job, suffix: str, tokens: int, looks: bool, whole: bool) -> Figures:
-    """Run one epoch, or without `whole` as much of it as one copy of the data has tokens.
-
-    Looking at the memory takes time, so the speed counts only without `looks`.
-    """
-    is_cut = job.scale > 1 and not whole
-    expected, seen = tokens * (1 if is_cut else job.scale), 0
+def epoch(job: Job, suffix: str, tokens: int, looks: bool) -> Figures:
+    """Run one epoch. Looking at the memory takes time, so the speed counts only without `looks`."""
+    expected, seen = tokens * job.scale, 0
     stride = expected if job.quick else expected // (_LENGTH * _BATCH * _LOOKS)
     with tempfile.TemporaryDirectory(dir=job.folder) as cache:
         # So that each run counts its JSON Lines files anew.
@@ -110,17 +107,14 @@ def epoch(job: Job, suffix: str, tokens: int, looks: bool, whole: bool) -> Figur
             seen += int(np.count_nonzero(batch["input_ids"].numpy()))
             if looks and index % stride == 0:
                 highest = max(highest, bytes_in_use())
-            if is_cut and seen >= expected:
-                break
         seconds = perf_counter() - opened
-    check(seen >= expected if is_cut else seen == expected, job)
+    check(seen == expected, job)
     return {"speed": seen / seconds / 1e6, "open": opened - start, "MB": (highest - before) / 1e6}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.text", description=__doc__)
     parser.add_argument("--repeats", type=int, default=1, help="how many timings to take the median of")
-    parser.add_argument("--whole", action="store_true", help="read all of the tenfold data, and not only a tenth")
     parser.add_argument("--quick", action="store_true", help="use tiny data, whose figures mean nothing")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
@@ -128,22 +122,22 @@ def main() -> None:
         jobs = [Job(contender, Path(folder), quick=arguments.quick) for contender in (OURS, DATASETS)]
         tokens = write(jobs[0])
         print(f"{tokens / 1e6:.0f} million tokens, {WORKERS} workers.\n")
-        print(
-            f"| Format | Loader | Million tokens/s | Lead | Seconds to open | Peak MB | With {_MORE} times the data |"
-        )
+        peak_titles = " | ".join(f"Peak MB on {copies} times the data" for copies in _COPIES)
+        print(f"| Format | Loader | Million tokens/s | Lead | Seconds to open | {peak_titles} |")
         print("|---|---|--:|--:|--:|--:|--:|")
         for suffix, title in FORMATS.items():
-            timed, watched = (
-                Workload("text:epoch", arguments=(suffix, tokens, looks, arguments.whole)) for looks in (False, True)
-            )
+            timed, watched = (Workload("text:epoch", arguments=(suffix, tokens, looks)) for looks in (False, True))
             turns = [[measure(timed, job, preload=_PRELOAD) for job in jobs] for _ in range(arguments.repeats)]
             speeds = [statistics.median(run["speed"] for run in runs) for runs in zip(*turns, strict=True)]
             for job, speed, last in zip(jobs, speeds, turns[-1], strict=True):
-                peaks = [measure(watched, replace(job, scale=scale), preload=_PRELOAD)["MB"] for scale in (1, _MORE)]
-                figures = (
-                    f"{speed:.3g} | {speed / speeds[1]:.2f} | {last['open']:.2f} | {peaks[0]:.0f} | {peaks[1]:.0f}"
-                )
-                print(f"| {title} | {job.contender} | {figures} |", flush=True)
+                peaks = [
+                    f"{measure(watched, replace(job, scale=copies), preload=_PRELOAD)['MB']:.0f}"
+                    if job.contender == OURS
+                    else ""
+                    for copies in _COPIES
+                ]
+                figures = [f"{speed:.3g}", f"{speed / speeds[1]:.2f}", f"{last['open']:.2f}", *peaks]
+                print(f"| {title} | {job.contender} | {' | '.join(figures)} |", flush=True)
 
 
 if __name__ == "__main__":

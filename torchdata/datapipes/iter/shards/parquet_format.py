@@ -187,6 +187,8 @@ class _Reader:
         # This reader may be kept for rounds to come.
         if self._parquet is not None and numbers and numbers[-1] + 1 == self._rows.stop:
             self._batch = None
+        # pyarrow's allocator would keep its scratch memory for each reading thread, which doubles a worker's size.
+        _arrow().default_memory_pool().release_unused()
         return LazySamples(build, records)
 
     def _parts(self, group: int) -> list[Any]:
