@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import random
 import zlib
+from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -12,9 +13,11 @@ import fsspec
 import pytest
 
 from support.http_server import Resource, http_server
+from support.served_shards import keys, write_counted
 from support.stores import read_object
+from torchdata.datapipes.__main__ import main
 from torchdata.datapipes._io.stores import FileChanged, RangesIgnored, glob_urls, read_range
-from torchdata.datapipes.iter import FSSpecFileLister, IterableWrapper
+from torchdata.datapipes.iter import FSSpecFileLister, IterableWrapper, TarSamples
 from torchdata.datapipes.iter.shards.locations import find_shards
 
 DATA = random.Random(0).randbytes(300_000)
@@ -143,6 +146,18 @@ def test_a_range_costs_one_download_and_notices_a_new_version(store, caplog):
     with pytest.raises(FileChanged):
         read_range(url, store.options, 5, 99, version)
     assert "Retrying" not in caplog.text
+
+
+def test_an_indexed_shard_is_looked_up_once_and_not_for_each_range(store, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TORCHDATA_READ_AHEAD_BYTES", "0")
+    expected = write_counted(".", [40])
+    assert main(["index", "."]) == 0
+    store.files = {f"d/{path}": path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+    pipe = TarSamples(store.root + "d/0.tar", buffer_size=2, storage_options=store.options)
+    store.calls.clear()
+    assert keys(pipe) == expected and (reads := store.calls.count("read")) >= 20
+    assert len(store.calls) <= reads * (2 if store.root.startswith("abfs") else 1) + 3
 
 
 def test_a_forked_process_reads_after_its_parent(store):

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from torchdata.datapipes._io.download import RemoteFile, Reply
@@ -32,6 +31,17 @@ def new_session() -> Any:
     return session
 
 
+class _Route:
+    """The last request that reached a file. The file's copies share it, and send it again for further ranges.
+
+    That saves a redirect's round trip and its server's rate limit, and over half of the CPU time of a request.
+    """
+
+    last: Any = None
+    prepared: tuple[Any, dict[str, Any]] | None = None
+    is_redirected = False
+
+
 class HttpFile(RemoteFile):
     """The file at `url`. `options` are those of `requests.get`, and files with one `session` share connections."""
 
@@ -41,7 +51,7 @@ class HttpFile(RemoteFile):
         self._url, self._options = url, {**options, "timeout": timeout, "stream": True}
         self._session = session or PerProcess(new_session)
         self._headers = dict(options.get("headers") or {})
-        self._redirected: Any = None
+        self._route = _Route()
 
     def request(self, start: int, stop: int | None) -> Reply:
         for _ in range(_TRIES_FOR_A_REPLICA - 1):
@@ -72,21 +82,38 @@ class HttpFile(RemoteFile):
         return self.get(headers).raw
 
     def get(self, headers: dict[str, str]) -> Any:
-        # Going straight to a redirect's target saves a round trip and the first server's rate limit.
-        if (request := self._redirected) is not None and headers:
-            # The request has only those credentials that are meant for its host. Its signed address may expire.
-            options = {key: value for key, value in self._options.items() if key not in ("auth", "cookies", "params")}
-            with suppress(OSError):
-                return self._checked(request.url, {**options, "headers": {**request.headers, **headers}})
-        self._redirected = None
-        response = self._checked(self._url, {**self._options, "headers": {**self._headers, **headers}})
-        self._redirected = response.request if response.history else None
+        route, session = self._route, self._session()
+        if headers and (last := route.last) is not None:
+            try:
+                request, settings = route.prepared = route.prepared or self._prepare_again(last)
+                (request := request.copy()).headers.update(headers)
+                return self._checked(session.send(request, **settings))
+            except OSError:
+                # A signed address that a redirect led to may have expired.
+                if not route.is_redirected:
+                    route.last = None
+                    raise
+        route.last = route.prepared = None
+        response = self._checked(session.get(self._url, **{**self._options, "headers": {**self._headers, **headers}}))
+        # A request that a function signs, or that a new cookie belongs in, cannot be sent again as it is.
+        if response.history or not (callable(self._options.get("auth")) or "Set-Cookie" in response.headers):
+            route.is_redirected, route.last = bool(response.history), response.request
         return response
 
-    def _checked(self, url: str, options: dict[str, Any]) -> Any:
+    def _prepare_again(self, last: Any) -> tuple[Any, dict[str, Any]]:
+        """A request like `last`, which has only the credentials that are meant for its host, and how to send it."""
         import requests
 
-        response = self._session().get(url, **options)
+        session, option = self._session(), self._options.get
+        request = requests.Request("GET", last.url, hooks=option("hooks")).prepare()
+        request.headers, request.body = last.headers, last.body
+        proxies = dict(option("proxies") or {})
+        settings = session.merge_environment_settings(last.url, proxies, True, option("verify"), option("cert"))
+        return request, {**settings, "timeout": option("timeout"), "allow_redirects": option("allow_redirects", True)}
+
+    def _checked(self, response: Any) -> Any:
+        import requests
+
         if (status := response.status_code) < 300:
             return response
         response.close()

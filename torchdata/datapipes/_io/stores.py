@@ -6,6 +6,7 @@ through s3fs if boto3 is missing or an option is known only to s3fs. All else go
 Any thread may call these functions. A missing file is a `FileNotFoundError`, and a refusal a `PermissionError`.
 """
 
+import copy
 import importlib.util
 import os
 import re
@@ -41,11 +42,14 @@ class Part(NamedTuple):
     version: str | None
 
 
-def read_range(location: str, options: Options, start: int, stop: int, version: str | None = None) -> Part:
+def read_range(
+    location: str, options: Options, start: int, stop: int, version: str | None = None, *, is_checked: bool = False
+) -> Part:
     """The bytes from `start` to `stop`, fetched on this thread. Fewer come back only at the end of the file.
 
     Raises `FileChanged` if `version` is given and the file now has another, and `RangesIgnored`, without downloading
-    the file, if its store serves no ranges.
+    the file, if its store serves no ranges. If the caller checks the bytes itself, a server's replica with another
+    version may serve them.
     """
     if "://" not in location:
         with open(location, "rb") as local:
@@ -57,6 +61,9 @@ def read_range(location: str, options: Options, start: int, stop: int, version: 
         with file_errors():
             file = _files.get(repr((location, options, version))) if version else None
             file = file or remote_file(location, options, _kept(_clients, f"http {options}", PerProcess(new_session)))
+            if is_checked and isinstance(file, HttpFile):
+                file, version = copy.copy(file), None
+                file.version = None
             file.version = file.version or version
             part = Part(file.read_range(start, stop), file.size, file.version)
         # An S3 file knows nothing that is worth keeping, and its client depends on the environment.

@@ -6,6 +6,7 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from torchdata.datapipes._io.redaction import public_name
@@ -105,11 +106,9 @@ class Shard:
 
     def fetch(self, start: int, stop: int, *, is_checked: bool = False) -> Part:
         """A range of the shard. Unless the caller checks the bytes, all must come from one version of the file."""
-        # The cache needs the version too, and would otherwise ask for it each time.
-        version = None if is_checked and self.cache is None else self._version
-        read = read_range if self.cache is None else self.cache.read_range
+        read = partial(read_range, is_checked=is_checked) if self.cache is None else self.cache.read_range
         try:
-            part = read(self.location, self.options, start, stop, version)
+            part = read(self.location, self.options, start, stop, self._version)
         except FileChanged:
             if not is_checked:
                 raise
