@@ -11,7 +11,7 @@ from torchdata.datapipes._io.retries import PHRASES, Target, failure_reason, sta
 
 DEFAULT_TIMEOUT_SECONDS = 60
 CONNECT_TIMEOUT_SECONDS = 10
-KEPT_CONNECTIONS = 64
+KEPT_CONNECTIONS = 80
 # Other values of Content-Encoding, such as "utf-8" or "aws-chunked", are labels that do not change the bytes.
 _ENCODINGS = frozenset({"gzip", "x-gzip", "deflate", "zstd", "br", "compress", "x-compress"})
 # What servers answer to a range beyond the end, or to a Range header that they do not take.

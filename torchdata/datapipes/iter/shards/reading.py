@@ -22,7 +22,7 @@ from torchdata.datapipes.iter.shards.threads import RequestPool
 Samples = Sequence[Sample | None]
 
 # A distant store needs many requests in flight. For a disk or a mount, more threads would only contend for the GIL.
-_REMOTE_THREADS, _LOCAL_THREADS = 48, 8
+_REMOTE_THREADS, _LOCAL_THREADS = 72, 8
 # Samples that lie further apart than this are read by different threads.
 _GAP_BYTES = 1 << 18
 # Each pass over a tiny source is a round of its own. So many are fetched ahead.
