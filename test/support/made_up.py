@@ -1,6 +1,7 @@
 """Sharded sources whose shards are only counts. Each sample is its own number."""
 
 import itertools
+from contextlib import closing
 
 from torchdata.datapipes.iter import TarSamples
 from torchdata.datapipes.iter.shards.format import Count
@@ -11,6 +12,9 @@ from torchdata.datapipes.iter.shards.table import _ShardTable
 
 class _Numbers(_ShardSet):
     def samples(self, rounds, round_length):
+        return closing(self._numbers(rounds))
+
+    def _numbers(self, rounds):
         for numbers in rounds:
             assert len(set(numbers.tolist())) == len(numbers)
             yield from (self.storage_options["first"] + self.subset.members(numbers)).tolist()

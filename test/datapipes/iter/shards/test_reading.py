@@ -1,8 +1,11 @@
 import gzip
 import itertools
+import math
 import os
 import pickle
 import tarfile
+import threading
+import time
 import warnings
 from pathlib import Path
 
@@ -18,6 +21,7 @@ from torchdata.datapipes import traits_of
 from torchdata.datapipes.__main__ import main
 from torchdata.datapipes.iter import TarSamples
 from torchdata.datapipes.iter.seeking.source import SKIPPED
+from torchdata.datapipes.iter.shards import reading
 
 # A sample of `write_counted` takes two headers and four blocks of data.
 SAMPLE_BYTES = 6 * 512
@@ -226,3 +230,24 @@ def test_shards_that_are_streamed_are_fetched_once(request):
     pipe = TarSamples(server.url + "/{0..5}.tar", shuffle=True, buffer_size=40, counts=counts)
     assert sorted(key for number in range(2) for key in keys(share(pipe, 2, number))) == expected
     assert take_bytes_asked(server) < 1.1 * 900 * SAMPLE_BYTES
+
+
+def test_threads_take_over_from_a_disk_that_waits_and_change_no_order(monkeypatch):
+    expected = write_counted(".", [40] * 12)
+    assert main(["index", "."]) == 0
+    readers, preadv = [], os.preadv
+
+    def slow_read(*arguments):
+        readers.append(threading.current_thread())
+        time.sleep(0.01)
+        return preadv(*arguments)
+
+    monkeypatch.setattr(os, "preadv", slow_read)
+    with no_leaks():
+        order = keys(TarSamples(".", shuffle=True).set_seed(1))
+    assert sorted(order) == sorted(expected)
+    assert readers.count(threading.main_thread()) == 1 < len(readers)
+    readers.clear()
+    monkeypatch.setattr(reading, "_PATIENCE_SECONDS", math.inf)
+    assert keys(TarSamples(".", shuffle=True).set_seed(1)) == order
+    assert set(readers) == {threading.main_thread()}

@@ -99,6 +99,9 @@ def test_samples_are_those_of_the_chain(form, format_1):
 
 
 ODD_SAMPLES = [
+    *([f"{stem}.txt", f"{stem}.seg.png"] for stem in ("odd", "o.d", "o/d", "o\\d", "__d", "./d", ".od", "éd", "/od")),
+    ["odd.txt", "odd.seg.pnG"],
+    ["odd.txt", "oDd.seg.png"],
     *([f"{folder}odd.txt", f"{folder}odd.seg.png"] for folder in FOLDERS),
     *([other, "odd.txt", "odd.seg.png"] for other in OTHERS),
     *(["odd.txt", "odd.seg.png", other] for other in OTHERS),
@@ -115,8 +118,8 @@ ODD_SAMPLES = [
 def test_one_odd_sample_among_like_ones_is_that_of_the_chain(form, mtime, folder):
     rng = random.Random(0)
     for number, odd in enumerate(ODD_SAMPLES):
-        samples = [[f"{folder}{each}.txt", f"{folder}{each}.seg.png"] for each in range(30)]
-        samples.insert(rng.choice([0, 7, 30]), odd)
+        samples = [[f"{folder}{each:03}.txt", f"{folder}{each:03}.seg.png"] for each in range(30)]
+        samples.insert(rng.choice([0, 7, 7, 30]), [folder + name for name in odd])
         with tarfile.open(f"{number}.tar", "w", format=form) as tar:
             for name in (name for sample in samples for name in sample):
                 info = tarfile.TarInfo(name)

@@ -6,6 +6,7 @@ from concurrent.futures import Future, wait
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice, pairwise
+from time import perf_counter, thread_time
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,8 @@ Samples = Sequence[Sample | None]
 
 # A distant store needs many requests in flight. For a disk or a mount, more threads would only contend for the GIL.
 _REMOTE_THREADS, _LOCAL_THREADS = 72, 8
+# Ranges in the page cache are read most cheaply without threads. Once reads have waited this long, threads take over.
+_PATIENCE_SECONDS = 0.002
 # Samples that lie further apart than this are read by different threads.
 _GAP_BYTES = 1 << 18
 # Each pass over a tiny source is a round of its own. So many are fetched ahead.
@@ -48,12 +51,13 @@ class _Stream:
             self.busy.add_done_callback(lambda _: self.reader.close())
 
 
-class _Request(NamedTuple):
+@dataclass(eq=False)
+class _Request:
     shard: int
     numbers: list[int]
     stream: _Stream | None
-    # None where threads cannot be used.
-    future: "Future[Samples] | None"
+    # None unless a thread has been given it.
+    future: "Future[Samples] | None" = None
 
 
 class _Round(NamedTuple):
@@ -74,12 +78,15 @@ class RoundReader:
         threads = _LOCAL_THREADS if is_local(first) else _REMOTE_THREADS
         has_threads = allows_threads(first) and read_ahead_bytes() > 0
         self._threads = RequestPool(threads) if has_threads else None
+        # While local reads have not had to wait: those that are left to the consumer's thread, in order.
+        self._put_off: dict[_Request, None] | None = {} if has_threads and is_local(first) else None
+        self._waited = 0.0
         # By shard and row group.
         self._streams: dict[tuple[int, int], list[_Stream]] = {}
         self._rounds = 0
 
-    def samples(self, rounds: Iterator[Integers]) -> Generator[Sample | None, None, None]:
-        """The samples that have these numbers in the subset. None stands for one that damage has taken."""
+    def runs(self, rounds: Iterator[Integers]) -> Generator[Iterator[Sample | None], None, None]:
+        """The samples that have these numbers in the subset, in runs. None stands for one that damage has taken."""
         started: deque[tuple[int, Iterator[Sample | None]]] = deque()
         most_rounds = 1 if self._threads is None else _MOST_ROUNDS
         try:
@@ -87,13 +94,13 @@ class RoundReader:
                 while len(started) >= most_rounds or (
                     len(started) > 1 and len(numbers) + sum(length for length, _ in started) > 2 * self._round_length
                 ):
-                    yield from started.popleft()[1]
+                    yield started.popleft()[1]
                 started.append((len(numbers), self._deliver(self._start(numbers))))
                 # The first sample comes sooner if the next round's requests do not compete with it.
                 if self._rounds == 1:
-                    yield from islice(started[0][1], 1)
+                    yield islice(started[0][1], 1)
             while started:
-                yield from started.popleft()[1]
+                yield started.popleft()[1]
         finally:
             if self._threads is not None:
                 self._threads.close()
@@ -118,7 +125,7 @@ class RoundReader:
             for first in range(start, stop, step):
                 own = within[first : min(first + step, stop)].tolist()
                 stream = self._stream(shard, int(parts[start]), own) if are_streams[start] else None
-                requests.append(self._request(shard, own, stream))
+                requests.append(self._submit(_Request(shard, own, stream)))
         sizes = np.array([len(request.numbers) for request in requests])
         places = np.empty_like(order)
         places[order] = np.arange(len(order))
@@ -136,13 +143,16 @@ class RoundReader:
         stream.position, stream.round = numbers[-1] + 1, self._rounds
         return stream
 
-    def _request(self, shard: int, numbers: list[int], stream: _Stream | None) -> _Request:
-        future = None
-        if self._threads is not None:
-            future = self._threads.submit(self._read, shard, numbers, stream, None if stream is None else stream.busy)
+    def _submit(self, request: _Request) -> _Request:
+        stream = request.stream
+        if self._put_off is not None and stream is None:
+            self._put_off[request] = None
+        elif self._threads is not None:
+            before = None if stream is None else stream.busy
+            request.future = self._threads.submit(self._read, request.shard, request.numbers, stream, before)
             if stream is not None:
-                stream.busy = future
-        return _Request(shard, numbers, stream, future)
+                stream.busy = request.future
+        return request
 
     def _read(
         self, shard: int, numbers: list[int], stream: _Stream | None, before: "Future[Samples] | None"
@@ -164,13 +174,26 @@ class RoundReader:
             yield samples[index]
 
     def _result(self, request: _Request) -> Samples:
-        shard, numbers, stream, future = request
+        shard, numbers, future = request.shard, request.numbers, request.future
         if future is None:
-            return self._read(shard, numbers, stream, None)
+            start = perf_counter() - thread_time()
+            samples = self._read(shard, numbers, request.stream, None)
+            self._note_wait(request, perf_counter() - thread_time() - start)
+            return samples
         if future.done() and isinstance(future.exception(), OSError):
             # It may have failed long ago, in an outage that is over.
             return self._read(shard, numbers, None, None)
         return future.result()
+
+    def _note_wait(self, request: _Request, seconds: float) -> None:
+        if (put_off := self._put_off) is not None:
+            del put_off[request]
+            # Old waits fade, so that being preempted now and then does not count.
+            self._waited = 0.9 * self._waited + seconds
+            if self._waited > _PATIENCE_SECONDS:
+                self._put_off = None
+                for each in put_off:
+                    self._submit(each)
 
     def _close_streams(self, before_round: int) -> None:
         for key, streams in list(self._streams.items()):

@@ -2,9 +2,10 @@
 
 import copy
 import os
-from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -54,9 +55,11 @@ class _ShardSet:
             vars(self)["_own_store"] = os.getpid(), (store := Store(self.format, cache=cache, **options))  # type: ignore[arg-type]
         return store
 
-    def samples(self, rounds: Iterator[Integers], round_length: int) -> Generator[Sample | None, None, None]:
+    @contextmanager
+    def samples(self, rounds: Iterator[Integers], round_length: int) -> Iterator[Iterator[Sample | None]]:
         """The samples with these numbers. None stands for one that damage has taken."""
-        return RoundReader(self.table, self.subset, self._store, round_length).samples(rounds)
+        with closing(RoundReader(self.table, self.subset, self._store, round_length).runs(rounds)) as runs:
+            yield chain.from_iterable(runs)
 
     def place_of(self, number: int) -> tuple[int, int]:
         """The shard of a sample, and the sample's number in it."""

@@ -7,7 +7,7 @@ import operator
 import os
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from fractions import Fraction
 from numbers import Real
@@ -306,8 +306,7 @@ class ShardedSource(SeekableSource[Sample]):
         with ExitStack() as stack:
             copies = itertools.tee(rounds, len(self._sets) + 1) if self._key_fields else (rounds,)
             parts = [
-                stack.enter_context(closing(each.samples(own, longest)))
-                for each, own in zip(self._sets, copies, strict=False)
+                stack.enter_context(each.samples(own, longest)) for each, own in zip(self._sets, copies, strict=False)
             ]
             samples: Iterator[Sample | None] = parts[0]
             if self._key_fields:
