@@ -159,12 +159,15 @@ class _Scan:
             part = values[start : start + step]
             if len(part) > 1:
                 yield from self.candidates(part, depth) if depth > _SHALLOW or self.search(part) else ()
-            elif (kind := _kind(type(part[0]))) == "leaf" or id(part[0]) in self.seen:
+            elif not self.is_new(part[0]):
                 continue
-            elif kind == "pipe" or depth > _SHALLOW:
+            elif _kind(type(part[0])) == "pipe" or depth > _SHALLOW:
                 yield part[0], depth
             elif reached := self.search(part):
                 yield part[0], reached
+
+    def is_new(self, value: Any) -> bool:
+        return _kind(type(value)) != "leaf" and id(value) not in self.seen and id(value) not in self.pipeless
 
     def search(self, values: list[Any]) -> int:
         """The depth at which a new pipe may be behind `values`, or 0 if there is none."""
@@ -185,7 +188,7 @@ class _Scan:
             groups, level = _by_kind(level), []
             for kind, objects in groups.items():
                 objects = self.visit(kind, objects)
-                budget -= _size(kind, objects)
+                budget -= _size(kind, objects) if budget < math.inf else 0
                 if budget < 0 or (objects and kind in ("pipe", "proxy")):
                     return depth
                 if isinstance(kind, str) or kind in _CONTAINERS or budget < math.inf:
@@ -273,7 +276,8 @@ def _plain_kind(cls: type) -> Any:
 def _by_kind(objects: list[Any]) -> dict[Any, list[Any]]:
     """The objects that are not leaves, grouped without running Python code for each. Pipes come first."""
     classes = list(map(type, objects))
-    kinds = {cls: _kind(cls) for cls in set(classes)}
+    is_uniform = classes[:1] * len(classes) == classes  # Quicker than making a set, and usual in a table.
+    kinds = {cls: _kind(cls) for cls in set(classes[:1] if is_uniform else classes)}
     groups = {}
     for kind in sorted(set(kinds.values()) - {"leaf"}, key=lambda kind: kind != "pipe"):
         wanted = {cls for cls in kinds if kinds[cls] == kind}
