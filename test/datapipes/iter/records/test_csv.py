@@ -134,6 +134,7 @@ def test_a_file_that_needs_an_argument_names_it_before_a_wrong_row(form, text, o
         (b"Exported,today\nx,y,z\n", "line 2: .*`skip_lines`.*`restkey`"),
         (b"Exported,today,by,me\nx,y,z\n", "line 2: .*`skip_lines`.*`restval`"),
         (b"Image,,Text,\nw,x,y,z\n", "line 2: .*`skip_lines`"),
+        (b"Image,,Text\nx,y,z\n1,2,3\n", "line 2: .*column that has no name.*`skip_lines`"),
     ],
 )
 def test_a_header_that_does_not_fit_is_refused(data, problem):
@@ -246,3 +247,11 @@ def test_what_is_not_a_table_is_named(tmp_path, mode, data, what):
 def test_unmarked_utf16_is_read_when_declared_and_one_nul_is_data():
     assert list(given("a", "é,b\n".encode("utf-16-le")).parse_csv(encoding="utf-16-le")) == [["é", "b"]]
     assert list(given("a", b"id,name\n1,tea\0\n").readlines(decode=True, return_path=False))[1] == "1,tea\0"
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "unnamed"),
+    [(b",x,y\n0,1,2\n", {}, "0"), (b"x,,y\n1,,2\n", {}, ""), (b"x,,y\n1,0,2\n", {"strict": True}, "0")],
+)
+def test_an_index_a_spacer_or_a_declared_column_needs_no_name(data, options, unnamed):
+    assert list(given("a.csv", data).parse_csv_as_dict(**options)) == [{"x": "1", "y": "2", "": unnamed}]

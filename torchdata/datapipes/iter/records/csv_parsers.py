@@ -116,6 +116,7 @@ class CSVDictParser(_CSVStage):
         keeps_rest = names is not None or "restkey" in self.fmtparams
         may_be_short = names is not None or "restval" in self.fmtparams
         rows, number = (row for row in rows if row[0]), self.skip_lines + 1
+        may_be_two_rows = False
         if names is None:
             names, number, _ = next(rows, ([], number, []))
             if "strict" not in self.fmtparams:
@@ -123,11 +124,15 @@ class CSVDictParser(_CSVStage):
                 # Spreadsheets add separators for columns that are no longer used.
                 while names and names[-1] == "":
                     names.pop()
+                # A cell that spans columns leaves a gap. The first column often has no name, as an index.
+                may_be_two_rows = "" in names[1:]
         if repeated := [name for name, count in Counter(names).items() if count > 1]:
             raise error_at(path, number, f"several columns are named {repeated[0]!r}. {_FIND_HEADER}")
         width = len(names)
         for fields, number, _ in rows:
             record = dict(zip(names, fields, strict=False))
+            if may_be_two_rows and record.get(""):
+                raise error_at(path, number, f"the first row has a value in a column that has no name. {_FIND_HEADER}")
             if len(fields) < width:
                 if not may_be_short:
                     problem = f"the first row has {len(fields)} values for {width} columns. {_FIND_HEADER}"
@@ -140,5 +145,5 @@ class CSVDictParser(_CSVStage):
                     problem = f"the row has {len(fields)} values for {width} columns. {_FIND_HEADER}"
                     raise error_at(path, number, f"{problem} To keep the extra values, pass `restkey`.")
             # A row that fits has shown that the header is no title.
-            may_be_short = True
+            may_be_short, may_be_two_rows = True, False
             yield record
