@@ -19,22 +19,26 @@ class Digests:
         self._hash_dict = hash_dict
         self._hash_type = hash_type
 
-    def match(self, name: Any, data: Any) -> bool:
-        try:
-            self.check(name, data)
-        except RuntimeError:
-            return False
-        return True
-
-    def check(self, name: Any, data: Any) -> None:
+    def _expected(self, name: Any) -> str | None:
         spellings = [name, os.fspath(name), Path(name)] if isinstance(name, (str, os.PathLike)) else [name]
-        expected = next((self._hash_dict[each].lower() for each in spellings if each in self._hash_dict), None)
-        if expected is None:
-            raise RuntimeError(f"Unspecified hash for file {public_name(name)}. Add it to `hash_dict`.")
+        return next((self._hash_dict[each].lower() for each in spellings if each in self._hash_dict), None)
+
+    def _computed(self, data: Any) -> str:
         state = hashlib.new(self._hash_type, usedforsecurity=False)
         for chunk in chunks_of(data):
             state.update(chunk.encode() if isinstance(chunk, str) else chunk)
-        if (computed := state.hexdigest()) != expected:
+        return state.hexdigest()
+
+    def match(self, name: Any, data: Any) -> bool:
+        expected = self._expected(name)
+        return expected is not None and self._computed(data) == expected
+
+    def check(self, name: Any, data: Any) -> None:
+        expected = self._expected(name)
+        if expected is None:
+            raise RuntimeError(f"Unspecified hash for file {public_name(name)}. Add it to `hash_dict`.")
+        computed = self._computed(data)
+        if computed != expected:
             raise RuntimeError(
                 f"The {self._hash_type} hash of {public_name(name)} is {computed}, which does not match the expected "
                 f"{expected}. Fetch the file again, or correct `hash_dict` if it was meant to change."
