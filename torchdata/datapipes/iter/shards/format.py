@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from torchdata.datapipes.iter.shards.store import Shard
 
 Sample = dict[str, Any]
+Samples = Sequence[Sample | None]
 
 
 class Count(NamedTuple):
@@ -29,7 +30,7 @@ class Count(NamedTuple):
 class ShardReader(Protocol):
     """Reads one shard, on one thread at a time. Making one costs no request."""
 
-    def read(self, numbers: Sequence[int]) -> Sequence[Sample | None]:
+    def read(self, numbers: Sequence[int]) -> Samples:
         """The samples with these strictly rising numbers. None stands for one that `on_error="warn"` skips.
 
         All input and output is done before it returns, so the result may build its samples on demand and outlives

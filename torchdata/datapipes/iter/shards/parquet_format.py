@@ -13,7 +13,7 @@ from torchdata.datapipes._io.formats import HEAD_BYTES, what_it_is
 from torchdata.datapipes._io.redaction import public_name
 from torchdata.datapipes._io.stores import Part, read_range
 from torchdata.datapipes._optional import require
-from torchdata.datapipes.iter.shards.format import Count, Sample, Scan, ShardReader
+from torchdata.datapipes.iter.shards.format import Count, Sample, Samples, Scan, ShardReader
 from torchdata.datapipes.iter.shards.index import ShardIndex, crc32
 from torchdata.datapipes.iter.shards.pieces import LazySamples, joined
 from torchdata.datapipes.iter.shards.store import Shard
@@ -166,7 +166,7 @@ class _Reader:
         options = {"buffer_size": _BUFFER_BYTES, "pre_buffer": False, "page_checksum_verification": True}
         self._parquet = _arrow("pyarrow.parquet").ParquetFile(self._file, metadata=footer.metadata, **options)
 
-    def read(self, numbers: Sequence[int]) -> Sequence[Sample | None]:
+    def read(self, numbers: Sequence[int]) -> Samples:
         numbers, records, build = list(numbers), list[Any](), partial(_build, self._shard.location)
         while len(records) < len(numbers):
             try:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from torchdata.datapipes._io.redaction import public_name
 from torchdata.datapipes._io.stores import RangesIgnored
-from torchdata.datapipes.iter.shards.format import Sample
+from torchdata.datapipes.iter.shards.format import Sample, Samples
 from torchdata.datapipes.iter.shards.index import ShardIndex
 from torchdata.datapipes.iter.shards.indexing import index_command, wrong_count
 from torchdata.datapipes.iter.shards.store import Shard
@@ -18,7 +18,6 @@ from torchdata.datapipes.iter.shards.stream import Stream
 # To save requests, this much may be fetched in vain for each byte that is wanted.
 _MOST_WASTE = 1 / 3
 
-Samples = Sequence[Sample | None]
 # Some samples, and the number of one of them.
 Place = tuple[Samples, int]
 

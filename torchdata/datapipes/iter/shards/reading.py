@@ -1,7 +1,7 @@
 """Reads rounds of samples from their shards: many blocks at once, and the next round while this one is used."""
 
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from concurrent.futures import Future, wait
 from contextlib import closing
 from dataclasses import dataclass
@@ -13,14 +13,12 @@ import numpy as np
 
 from torchdata.datapipes._hashing import Integers
 from torchdata.datapipes._io.sources import read_ahead_bytes
-from torchdata.datapipes.iter.shards.format import Sample, ShardReader, ShardStore
+from torchdata.datapipes.iter.shards.format import Sample, Samples, ShardReader, ShardStore
 from torchdata.datapipes.iter.shards.locations import allows_threads, is_local
 from torchdata.datapipes.iter.shards.order import BLOCK_BYTES
 from torchdata.datapipes.iter.shards.subsets import _Subset
 from torchdata.datapipes.iter.shards.table import _ShardTable
 from torchdata.datapipes.iter.shards.threads import RequestPool
-
-Samples = Sequence[Sample | None]
 
 # A distant store needs many requests in flight. For a disk or a mount, more threads would only contend for the GIL.
 _REMOTE_THREADS, _LOCAL_THREADS = 72, 8

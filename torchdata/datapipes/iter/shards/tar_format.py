@@ -2,14 +2,14 @@
 
 import tarfile
 from array import array
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping
 from itertools import pairwise
 from tarfile import BLOCKSIZE
 from typing import Any
 
 import numpy as np
 
-from torchdata.datapipes.iter.shards.format import Count, Sample, Scan, ShardReader
+from torchdata.datapipes.iter.shards.format import Count, Sample, Samples, Scan, ShardReader
 from torchdata.datapipes.iter.shards.index import ShardIndex, crc32
 from torchdata.datapipes.iter.shards.locations import TAR_SUFFIXES
 from torchdata.datapipes.iter.shards.pieces import PieceReader
@@ -96,7 +96,7 @@ class _Parser:
     def build(self, record: Sample | None) -> Sample | None:
         return record
 
-    def samples(self, index: ShardIndex, first: int, last: int, data: memoryview) -> Sequence[Sample | None] | None:
+    def samples(self, index: ShardIndex, first: int, last: int, data: memoryview) -> Samples | None:
         inner = np.array((index.offsets or ())[first + 1 : last], np.int64) - index.start_of(first)
         pieces = TarPieces(self._location, self.key_folder, data, borders := np.concatenate([[0], inner, [len(data)]]))
         if index.checksums is not None:
