@@ -28,18 +28,9 @@ def new_session() -> Any:
     session.headers["Accept-Encoding"] = "identity"
     for scheme in ("http://", "https://"):
         session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=KEPT_CONNECTIONS))
+    # The hook is told what requests has made of the options and the environment. A user's `hooks` replace it.
+    session.hooks["response"].append(lambda response, **settings: setattr(response, "settings", settings))
     return session
-
-
-class _Route:
-    """The last request that reached a file. The file's copies share it, and send it again for further ranges.
-
-    That saves a redirect's round trip and its server's rate limit, and over half of the CPU time of a request.
-    """
-
-    last: Any = None
-    prepared: tuple[Any, dict[str, Any]] | None = None
-    is_redirected = False
 
 
 class HttpFile(RemoteFile):
@@ -51,7 +42,9 @@ class HttpFile(RemoteFile):
         self._url, self._options = url, {**options, "timeout": timeout, "stream": True}
         self._session = session or PerProcess(new_session)
         self._headers = dict(options.get("headers") or {})
-        self._route = _Route()
+        # The last request that reached the file, with its settings and whether it was redirected. The file's copies
+        # share it. Sending it again saves a redirect's round trip and rate limit, and half of a request's CPU time.
+        self._route: list[tuple[Any, dict[str, Any], bool] | None] = [None]
 
     def request(self, start: int, stop: int | None) -> Reply:
         for _ in range(_TRIES_FOR_A_REPLICA - 1):
@@ -82,34 +75,23 @@ class HttpFile(RemoteFile):
         return self.get(headers).raw
 
     def get(self, headers: dict[str, str]) -> Any:
-        route, session = self._route, self._session()
-        if headers and (last := route.last) is not None:
+        session = self._session()
+        if headers and (route := self._route[0]) is not None:
+            request, settings, is_redirected = route
             try:
-                request, settings = route.prepared = route.prepared or self._prepare_again(last)
                 (request := request.copy()).headers.update(headers)
-                return self._checked(session.send(request, **settings))
-            except OSError:
-                # A signed address that a redirect led to may have expired.
-                if not route.is_redirected:
-                    route.last = None
+                return self._checked(session.get_adapter(request.url).send(request, **settings))
+            except OSError as error:
+                self._route[0] = None
+                # A signed address that a redirect led to may have expired, or the file may have moved.
+                if not (is_redirected or status_of(error) in range(300, 400)):
                     raise
-        route.last = route.prepared = None
         response = self._checked(session.get(self._url, **{**self._options, "headers": {**self._headers, **headers}}))
         # A request that a function signs, or that a new cookie belongs in, cannot be sent again as it is.
-        if response.history or not (callable(self._options.get("auth")) or "Set-Cookie" in response.headers):
-            route.is_redirected, route.last = bool(response.history), response.request
+        is_final = response.history or not (callable(self._options.get("auth")) or "Set-Cookie" in response.headers)
+        if is_final and hasattr(response, "settings"):
+            self._route[0] = response.request, response.settings, bool(response.history)
         return response
-
-    def _prepare_again(self, last: Any) -> tuple[Any, dict[str, Any]]:
-        """A request like `last`, which has only the credentials that are meant for its host, and how to send it."""
-        import requests
-
-        session, option = self._session(), self._options.get
-        request = requests.Request("GET", last.url, hooks=option("hooks")).prepare()
-        request.headers, request.body = last.headers, last.body
-        proxies = dict(option("proxies") or {})
-        settings = session.merge_environment_settings(last.url, proxies, True, option("verify"), option("cert"))
-        return request, {**settings, "timeout": option("timeout"), "allow_redirects": option("allow_redirects", True)}
 
     def _checked(self, response: Any) -> Any:
         import requests

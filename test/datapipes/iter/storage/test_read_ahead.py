@@ -290,3 +290,18 @@ def test_a_bad_budget_is_named(server, monkeypatch):
     monkeypatch.setenv("TORCHDATA_READ_AHEAD_BYTES", "64MB")
     with pytest.raises(ValueError, match="TORCHDATA_READ_AHEAD_BYTES must be a whole number of bytes"):
         list(IterableWrapper([server.add("/a", Resource(DATA))]).read_from_http(skip_on_error=True))
+
+
+def test_a_file_that_moves_while_it_is_read_is_followed(server):
+    moved = Resource(status=301, headers={"Location": server.add("/new", Resource(DATA))})
+    url = server.add("/a", lambda _: moved if len(server.requests) > 1 else Resource(DATA))
+    assert only_stream(IterableWrapper([url]).read_from_http()).read() == DATA
+    assert "/new" in server.requests
+
+
+def test_a_hook_of_the_users_sees_every_range(server):
+    seen = []
+    urls = IterableWrapper([server.add("/a", Resource(DATA))])
+    stream = only_stream(urls.read_from_http(hooks={"response": lambda reply, **_: seen.append(reply.status_code)}))
+    assert stream.read() == DATA
+    assert seen == [206] * len(server.requests) and len(seen) > 2
