@@ -54,6 +54,7 @@ STAGES = {
     "shuffle by a float": lambda pipe: pipe.shuffle(buffer_size=5.0),
     "shuffle off": lambda pipe: pipe.shuffle().set_shuffle(False),
     "batch": lambda pipe: pipe.batch(3, drop_last=True),
+    "batch with a rest": lambda pipe: pipe.batch(7, wrapper_class=tuple),
     "unbatch": lambda pipe: pipe.batch(2).unbatch(),
     "collate": lambda pipe: pipe.collate(collate_fn=repr),
     "header": lambda pipe: pipe.header(9),

@@ -85,6 +85,14 @@ def _filtered(stage: Any, items: Items) -> Items:
             yield from _unhooked(stage, [data], filter_fn=lambda _, verdict=verdict: verdict)
 
 
+def _batched(batcher: Any, items: Items) -> Items:
+    items, size = iter(items), batcher.batch_size
+    while len(batch := list(itertools.islice(items, size))) == size:
+        yield batcher.wrapper_class(batch)
+    if batch and not batcher.drop_last:
+        yield batcher.wrapper_class(batch)
+
+
 def _sharded(point: Any, items: Items) -> Items:
     return itertools.islice(items, point.instance_id, None, point.num_of_instances)
 
@@ -117,6 +125,7 @@ def _batcher(pipe: Any) -> Fields:
     size, drop_last = pipe.batch_size, pipe.drop_last
     return _stage(
         pipe,
+        _batched if type(size) is int else _unhooked,
         count=lambda count: count // size if drop_last else -(-count // size),
         looks=pipe.wrapper_class not in (DataChunk, list, tuple),
         settings={"batch_size": size, "drop_last": drop_last},

@@ -311,10 +311,13 @@ class ShardedSource(SeekableSource[Sample]):
             samples: Iterator[Sample | None] = parts[0]
             if self._key_fields:
                 samples = map(self._joined, itertools.chain.from_iterable(copies[-1]), zip(*parts, strict=True))
-            for count, sample in enumerate(samples, cursor[0] + 1):
-                if sample is None:
-                    self._skipped += 1
-                yield (count,), SKIPPED if sample is None else sample
+            if any(each.tolerant for each in self._sets):
+                samples = map(self._or_skipped, samples)
+            yield from zip(zip(itertools.count(cursor[0] + 1)), samples, strict=False)
+
+    def _or_skipped(self, sample: Sample | None) -> Any:
+        self._skipped += sample is None
+        return SKIPPED if sample is None else sample
 
 
 def _cache(name: str, folder: Any, most_bytes: Any) -> tuple[str, int] | None:

@@ -97,8 +97,9 @@ class _Parser:
         return record
 
     def samples(self, index: ShardIndex, first: int, last: int, data: memoryview) -> Samples | None:
-        inner = np.array((index.offsets or ())[first + 1 : last], np.int64) - index.start_of(first)
-        pieces = TarPieces(self._location, self.key_folder, data, borders := np.concatenate([[0], inner, [len(data)]]))
+        start = index.start_of(first)
+        borders = [0, *[offset - start for offset in (index.offsets or ())[first + 1 : last]], len(data)]
+        pieces = TarPieces(self._location, self.key_folder, data, borders)
         if index.checksums is not None:
             return pieces
         # An index of format 1 has no checksums. All that can be checked is that each piece is one sound sample.
@@ -106,7 +107,7 @@ class _Parser:
         try:
             samples = [
                 pieces[number] if stop <= end else pieces.read_as_archive(start, stop)
-                for number, (start, stop) in enumerate(pairwise(borders.tolist()))
+                for number, (start, stop) in enumerate(pairwise(borders))
             ]
         except (tarfile.ReadError, ValueError, IndexError):
             return None

@@ -7,53 +7,50 @@ import io
 import re
 import struct
 from collections.abc import Sequence
-from functools import lru_cache
+from contextlib import suppress
+from itertools import repeat
+from operator import add, lt
 from tarfile import BLOCKSIZE, ENCODING
 from typing import Any
 
-import numpy as np
-
-from torchdata.datapipes._hashing import Integers
 from torchdata.datapipes.iter.shards.format import Sample
 from torchdata.datapipes.iter.tar import reader
-from torchdata.datapipes.iter.tar.headers import scan
+from torchdata.datapipes.iter.tar.headers import scan, split_names
 from torchdata.datapipes.iter.tar.member import CopiedMember
 from torchdata.datapipes.iter.tar.samples import samples_of
 
-# A header's name, size and type, and the first byte of its name's prefix: as values, and as places in the header.
+# A header's name, size and type, and the first byte of its name's prefix.
 _fields = struct.Struct("100s24x11s21xB188xB").unpack_from
-_NAME, _SIZE, _KIND, _PREFIX = slice(100), slice(124, 135), 156, 345
-_OCTAL = 8 ** np.arange(10, -1, -1)
+# Before those: the type of a PAX header, the first bytes of its records, and the byte after them.
+_fields_after_pax = struct.Struct("156xB355x96sB415x100s24x11s21xB188xB").unpack_from
+_KIND = 156
 _REGULAR, _PAX = b"0x"
-_TIMES = rb"(?:\d\d [acm]time=[\d.]+\n)+"
-_only_times = re.compile(_TIMES + rb"\0").match
+_only_times = re.compile(rb"(?:\d\d [acm]time=[\d.]+\n)+\0").match
+# No PAX record that changes a member's name, size or type can be spelled with these.
+_IN_TIMES = b"0123456789 acmtime=.\n\0"
 # A name that needs no normalizing but for a leading "./", in two parts: the key and the extension.
-_NAME_PARTS = r"(?:\./)?(?!__)((?:[^/\\\0.][^/\\\0]*/)*[^/\\\0.]+)(\.[^/\\\0]*)\0"
-_plain_name = re.compile(_NAME_PARTS).match
-# Below this, numpy's cost for each call outweighs what it saves for each sample.
-_FEWEST_IN_TABLE = 24
-_new = object.__new__
+_plain_name = re.compile(r"(?:\./)?(?!__)((?:[^/\\\0.][^/\\\0]*/)*[^/\\\0.]+)(\.[^/\\\0]*)\0").match
+# Fewer samples than this are quicker to read one by one.
+_FEWEST_IN_COLUMN = 16
 
-# The extension of a file, and where its bytes start and stop in each sample.
-Column = tuple[str, Sequence[int], Sequence[int]]
+# The extension of a file, and for each sample the offset of its header, and that offset plus its size.
+Column = tuple[str, list[int], list[int]]
 
 
-@lru_cache(256)
-def _plain_names(extension: str) -> "re.Pattern[str]":
-    """Matches plain names in a row that all have this extension."""
-    return re.compile(rf"(?:(?:\./)?(?!__)(?:[^/\\\0.][^/\\\0]*/)*?[^/\\\0.]+{re.escape(extension)}\0)+")
-
-
-def _texts(blocks: Any) -> list[bytes]:
-    """What each block has in the place of a name, without the zeros that follow it."""
-    return blocks[:, _NAME].view("S100").ravel().tolist()
+def _with_extension(fields: bytes, old: str, new: str) -> bytes:
+    """Names in a row, each padded with zeros to one width, with another extension."""
+    before, after = old.encode(ENCODING), new.encode(ENCODING)
+    width = max(len(before), len(after)) + 1
+    return fields.replace(before.ljust(width, b"\0"), after.ljust(width, b"\0"))
 
 
 class TarPieces(Sequence[Sample | None]):
     """The samples of the shard at `location` that lie between the `borders` in `data`. Keys begin with `folder`."""
 
-    def __init__(self, location: str, folder: str, data: memoryview, borders: Integers) -> None:
+    def __init__(self, location: str, folder: str, data: memoryview, borders: list[int]) -> None:
         self._location, self._folder, self._data, self._borders = location, folder, data, borders
+        # In this view, a file's bytes begin at the offset of its header.
+        self._contents = data[BLOCKSIZE:]
         # For each sample its key, if `_columns` describe it. They are read for the first sample that is asked for.
         self._keys: list[str | None] = []
         self._columns: list[Column] = []
@@ -63,50 +60,52 @@ class TarPieces(Sequence[Sample | None]):
 
     def __getitem__(self, number: Any) -> Any:
         if (key := (self._keys or self._read_keys())[number]) is None:
-            start, stop = self._borders[number : number + 2].tolist()
+            start, stop = self._borders[number], self._borders[number + 1]
             return self._read_headers(start, stop) or self.read_as_archive(start, stop)
         sample: Sample = {"__key__": key}
         for extension, starts, stops in self._columns:
-            sample[extension] = member = _new(CopiedMember)
+            sample[extension] = member = CopiedMember()
             member._stem, member._extension = key, extension
-            member._data = member._unread = self._data[starts[number] : stops[number]].tobytes()
+            member._data = member._unread = self._contents[starts[number] : stops[number]].tobytes()
         return sample
 
     def _read_keys(self) -> list[str | None]:
-        self._keys = (self._read_table() if len(self) >= _FEWEST_IN_TABLE else None) or [None] * len(self)
+        self._keys = [None] * len(self)
+        with suppress(ValueError, struct.error):
+            self._keys = (len(self) >= _FEWEST_IN_COLUMN and self._read_columns()) or self._keys
         return self._keys
 
-    def _read_table(self) -> list[str | None] | None:
+    def _read_columns(self) -> list[str | None] | None:
         """Most shards have the same files in each sample. Read the first header of all samples, then the second."""
-        blocks = np.frombuffer(self._data, np.uint8, len(self._data) & -BLOCKSIZE).reshape(-1, BLOCKSIZE)
-        borders = self._borders // BLOCKSIZE
-        # `stems` has each sample's name without an extension, and a zero after it.
-        at, ends, stems = borders[:-1], borders[1:], ""
-        while (at < ends).all():
-            headers = blocks[at, : _PREFIX + 1]
-            digits, kinds = headers[:, _SIZE] - ord("0"), set(headers[:, _KIND].tobytes())
-            if digits.max() > 7 or any(headers[:, _PREFIX].tobytes()):
-                return None
-            starts = (at + 1) * BLOCKSIZE
-            stops = starts + digits @ _OCTAL
-            if kinds == {_PAX} and (stops - starts).max() < _NAME.stop:
-                if not re.fullmatch(_TIMES, b"".join(_texts(blocks[at + 1, _NAME]))):
+        data, at, ends = self._data, self._borders[:-1], self._borders[1:]
+        count, keys, first_names = len(at), list[str](), b""
+        while all(map(lt, at, ends)):
+            if data[at[0] + _KIND] == _PAX:
+                leads, records, beyond, *rows = zip(*map(_fields_after_pax, repeat(data), at), strict=True)
+                if leads.count(_PAX) < count or any(beyond) or b"".join(records).translate(None, _IN_TIMES):
                     return None
+                at = [offset + 1024 for offset in at]
             else:
-                names = b"\0".join([*_texts(headers), b""]).decode(ENCODING, "surrogateescape")
-                if kinds != {_REGULAR} or (first := _plain_name(names)) is None:
+                rows = list(zip(*map(_fields, repeat(data), at), strict=True))
+            fields, digits, kinds, prefixes = rows
+            names, plain = b"".join(fields), _plain_name(fields[0].decode(ENCODING))
+            if plain is None or kinds.count(_REGULAR) < count or any(prefixes):
+                return None
+            if any(plain[2] == extension for extension, _, _ in self._columns):
+                return None
+            if not self._columns:
+                first_names, text = names, b"\0".join([field.partition(b"\0")[0] for field in fields]).decode(ENCODING)
+                keys, extensions = split_names(text.split("\0"))
+                if extensions.count(plain[2]) < count or "\\" in text or "\0__" in text:
                     return None
-                if not stems and _plain_names(first[2]).fullmatch(names):
-                    stems = names.replace(first[2] + "\0", "\0")
-                if names != stems.replace("\0", first[2] + "\0"):
-                    return None
-                self._columns.append((first[2], starts.data, stops.data))
-            at = (stops + BLOCKSIZE - 1) // BLOCKSIZE
-        _, *keys, _ = ("\0" + stems).replace("\0./", "\0").replace("\0", "\0" + self._folder).split("\0")
-        if len(keys) != len(self) or len({column[0] for column in self._columns}) < len(self._columns):
-            return None
+            elif names != _with_extension(first_names, self._columns[0][0], plain[2]):
+                return None
+            self._columns.append((plain[2], at, stops := list(map(add, at, map(int, digits, repeat(8))))))
+            at = [stop + (2 * 512 - 1) & -512 for stop in stops]
+        if at == ends:
+            return list(map(self._folder.__add__, keys))
         # A sample that has further files, or the end of the archive after it, is read by itself.
-        return [key if is_whole else None for key, is_whole in zip(keys, (at == ends).tolist(), strict=True)]
+        return [self._folder + key if own == end else None for key, own, end in zip(keys, at, ends, strict=True)]
 
     def _read_headers(self, at: int, stop: int) -> Sample | None:
         """The sample between these offsets, if it has only regular files with plain names."""
@@ -119,6 +118,9 @@ class TarPieces(Sequence[Sample | None]):
                 elif kind == _PAX and _only_times(data, at + BLOCKSIZE, at + 2 * BLOCKSIZE):
                     at += 2 * BLOCKSIZE
                     continue
+                elif not (kind or any(field)):
+                    # The end of the archive.
+                    return sample
                 else:
                     found: tuple[list[str], list[int], list[int]] = ([], [], [])
                     scan(None, at, stop, 1, found, bytes(data[at : at + 4 * BLOCKSIZE]), at)
@@ -128,7 +130,7 @@ class TarPieces(Sequence[Sample | None]):
                 key, extension = self._folder + parts[1], parts[2]
                 if sample.setdefault("__key__", key) != key or extension in sample:
                     return None
-                sample[extension] = member = _new(CopiedMember)
+                sample[extension] = member = CopiedMember()
                 member._stem, member._extension = key, extension
                 member._data = member._unread = data[start : start + size].tobytes()
                 at = start + size + BLOCKSIZE - 1 & -BLOCKSIZE

@@ -217,13 +217,14 @@ class _TarMember(StreamWrapper):
 class CopiedMember(_TarMember):
     """A member that has its own bytes, and pickles as any other.
 
-    It is made for every member of an indexed shard, so its maker spares the call of `__init__`. It sets `_stem` and
+    It is made for every member of an indexed shard, so it has no `__init__` in Python. Its maker sets `_stem` and
     `_extension`, which together are the whole name, and sets both `_data` and `_unread` to the bytes.
     """
 
     __slots__ = ("_data",)
     _data: bytes
     _folder = ""
+    __init__: Any = object.__init__
 
     @property
     def _span(self) -> Span:
