@@ -47,7 +47,7 @@ class Device:
         self.reads, self.running, self._preadv = [], threading.Event(), os.preadv
         self.running.set()
         self.held_from = 0
-        monkeypatch.setattr(read_ahead, "_is_cached", lambda *_: None)
+        monkeypatch.setattr(read_ahead, "is_cached", lambda *_: None)
         monkeypatch.setattr(read_ahead, "_CACHED_READ_SECONDS", 0)
         monkeypatch.setattr(os, "preadv", self._read)
         self.futures = []
@@ -94,7 +94,7 @@ def test_the_probe_tells_cold_from_cached(shard):
         def answers(*, read):
             os.posix_fadvise(number, 0, 0, os.POSIX_FADV_DONTNEED)
             os.pread(number, 32 * MEBIBYTE * read, 0)
-            return {read_ahead._is_cached(number, at) for at in range(70_000, 32 * MEBIBYTE, MEBIBYTE)}
+            return {read_ahead.is_cached(number, at) for at in range(70_000, 32 * MEBIBYTE, MEBIBYTE)}
 
         blocks = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
         if None in answers(read=True) or resource.getrusage(resource.RUSAGE_SELF).ru_inblock - blocks < 32_768:
@@ -114,7 +114,7 @@ def test_a_long_request_sends_its_bytes_to_the_null_device(tmp_path, monkeypatch
 
 def test_a_shard_on_a_cold_disk_is_cached_ahead_of_its_reader_and_within_the_budget(shard, device, monkeypatch):
     sent = []
-    monkeypatch.setattr(read_ahead, "_is_cached", lambda *_: False)
+    monkeypatch.setattr(read_ahead, "is_cached", lambda *_: False)
     monkeypatch.setattr(os, "sendfile", lambda _out, _in, offset, size: sent.append((offset, offset + size)) or size)
     expected = [(at, at + 4 * MEBIBYTE) for at in range(0, 32 * MEBIBYTE, 4 * MEBIBYTE)]
     with no_leaks():
@@ -126,7 +126,7 @@ def test_a_shard_on_a_cold_disk_is_cached_ahead_of_its_reader_and_within_the_bud
 
 
 def test_a_cached_shard_starts_no_request(shard, monkeypatch):
-    monkeypatch.setattr(read_ahead, "_is_cached", lambda *_: True)
+    monkeypatch.setattr(read_ahead, "is_cached", lambda *_: True)
     with mock.patch.object(read_ahead, "_Pool", side_effect=AssertionError):
         assert len(list(opened([shard] * 2).load_from_tar())) == 2 * COUNT
 

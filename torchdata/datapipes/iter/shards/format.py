@@ -45,6 +45,9 @@ class ShardStore(Protocol):
 
     def reader(self, location: str, count: Count) -> ShardReader: ...
 
+    def note_wait(self, seconds: float) -> None:
+        """The consumer has been idle for so long, waiting for a read."""
+
     def keys(self, location: str, count: Count) -> Iterator[str]:
         """The keys of the shard's samples, in stored order."""
 

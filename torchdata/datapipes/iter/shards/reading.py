@@ -6,7 +6,7 @@ from concurrent.futures import Future, wait
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice, pairwise
-from time import perf_counter, thread_time
+from time import perf_counter, process_time, thread_time
 from typing import NamedTuple
 
 import numpy as np
@@ -181,6 +181,11 @@ class RoundReader:
         if future.done() and isinstance(future.exception(), OSError):
             # It may have failed long ago, in an outage that is over.
             return self._read(shard, numbers, None, None)
+        if not future.done():
+            # The threads' own work, such as checking what they have read, is no wait for the store.
+            start = perf_counter() - process_time()
+            wait([future])
+            self._store.note_wait(max(perf_counter() - process_time() - start, 0))
         return future.result()
 
     def _note_wait(self, request: _Request, seconds: float) -> None:

@@ -51,8 +51,9 @@ class _ShardSet:
         pid, store = vars(self).get("_own_store", (None, None))
         if pid != os.getpid():
             cache = None if self.cache is None else BlockCache(*self.cache)
-            options = {"storage_options": self.storage_options, "summary": self.summary, "tolerant": self.tolerant}
-            vars(self)["_own_store"] = os.getpid(), (store := Store(self.format, cache=cache, **options))  # type: ignore[arg-type]
+            size = len(self) * (self.table.sample_bytes or 0)
+            store = Store(self.format, self.storage_options, cache, self.summary, self.tolerant, size)
+            vars(self)["_own_store"] = os.getpid(), store
         return store
 
     @contextmanager

@@ -13,6 +13,7 @@ from torchdata.datapipes._io.redaction import public_name
 from torchdata.datapipes._io.stores import FileChanged, Part, read_range
 from torchdata.datapipes.iter.shards.buffers import Buffers
 from torchdata.datapipes.iter.shards.cache import BlockCache
+from torchdata.datapipes.iter.shards.disk import Disk
 from torchdata.datapipes.iter.shards.format import Count, Format, Scan, ShardReader
 from torchdata.datapipes.iter.shards.index import (
     MAX_INDEX_BYTES,
@@ -46,14 +47,15 @@ class Store:
     def __init__(
         self,
         format: Format,
-        *,
         storage_options: Mapping[str, Any],
         cache: BlockCache | None,
         summary: str | None,
         tolerant: bool,
+        data_bytes: float = 0,
     ) -> None:
-        self._format = format
-        self._settings = storage_options, cache, summary, tolerant, Buffers()
+        self._format, self._disk = format, Disk(buffers := Buffers(), data_bytes)
+        self.note_wait = self._disk.note_wait
+        self._settings = storage_options, cache, summary, tolerant, buffers, self._disk
         self._lock = threading.Lock()
         self._shards: OrderedDict[tuple[str, Count], Shard] = OrderedDict()
 
@@ -87,11 +89,12 @@ class Shard:
         summary: str | None,
         tolerant: bool,
         buffers: Buffers,
+        disk: Disk,
     ) -> None:
         self.location, self.count, self.options, self.cache, self.tolerant = location, count, options, cache, tolerant
         # The memory that its index or footer takes.
         self.nbytes = 0
-        self._format, self._summary, self._buffers = format, summary, buffers
+        self._format, self._summary, self._buffers, self._disk = format, summary, buffers, disk
         self._version: str | None = None
         self._lock = threading.RLock()
         self._known: dict[str, Any] = {}
@@ -122,13 +125,12 @@ class Shard:
         if is_local(self.location) and self.cache is None and hasattr(os, "preadv"):
             # Each system call hands the GIL to another thread, so this makes as few as it can.
             self.once("size", lambda: self.check_size(os.path.getsize(self.location)))
-            descriptor = os.open(self.location, os.O_RDONLY)
-            try:
-                if os.preadv(descriptor, [view := self._buffers.take(stop - start)], start) == len(view):
-                    return view
-            finally:
-                os.close(descriptor)
-        return memoryview(self.fetch(start, stop, is_checked=True).data)
+            if (view := self._disk.read(self.location, start, stop)) is not None:
+                return view
+        data = self.fetch(start, stop, is_checked=True).data
+        # The copy lets the allocator use the download's memory for the next, instead of asking for fresh pages.
+        (view := self._buffers.take(len(data)))[:] = data
+        return view
 
     def check_size(self, size: int | None) -> None:
         if None not in (size, self.count.size) and size != self.count.size and not self.is_damaged():

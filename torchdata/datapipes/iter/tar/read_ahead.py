@@ -27,7 +27,7 @@ _PROBE_EVERY_BYTES = 2 << 20
 _CACHED_READ_SECONDS = 50e-6
 
 
-def _is_cached(number: int, offset: int) -> bool | None:
+def is_cached(number: int, offset: int) -> bool | None:
     """Whether the byte at `offset` can be read without waiting, or None if the file system does not tell.
 
     Asking starts a read, which now and then ends in time. A wrong "yes" only delays read-ahead until the next probe.
@@ -50,7 +50,7 @@ def _reads_at_once(number: int, offset: int) -> bool:
 
 def bypasses_cache(number: int) -> bool:
     """Whether every read of this file goes to its store, as on a FUSE mount with `direct_io`."""
-    if _is_cached(number, 0) is not None:
+    if is_cached(number, 0) is not None:
         return False
     try:
         mmap.mmap(number, 1, access=mmap.ACCESS_READ).close()
@@ -107,7 +107,7 @@ class ReadAhead:
             if not self._budget or self._covered >= min(offset + size, self._stop):
                 return
             end = min(self._covered + _PROBE_EVERY_BYTES, self._stop)
-            answer = _is_cached(self._descriptor.number, end - 1)
+            answer = is_cached(self._descriptor.number, end - 1)
             if answer is False or (answer is None and not _reads_at_once(self._descriptor.number, end - 1)):
                 # The file systems that answer are those of disks.
                 self._step = _READ_BYTES if answer is None else _SEND_BYTES

@@ -1,0 +1,54 @@
+"""Reads ranges of local shards: from the page cache if they are there, or else past it while the disk keeps up.
+
+Scattered blocks enter the page cache a page at a time, which takes several times as long as having the disk write them
+straight into our buffer. The cache repays that only if training waits for the disk, and a later epoch finds them there.
+"""
+
+import os
+from contextlib import suppress
+from time import perf_counter
+
+from torchdata.datapipes.iter.shards.buffers import Buffers
+from torchdata.datapipes.iter.tar.read_ahead import is_cached
+
+# Direct reads begin and end at a multiple of the disk's block size, which is at most this.
+_ALIGNMENT = 4096
+# The disk keeps up while the waits for it are below this part of all time, plus these seconds for starting.
+_PART_WAITED, _SECONDS_WAITED = 0.1, 0.25
+# The page cache is of little use for data that is this many times as large as the memory.
+_TIMES_MEMORY = 4
+
+
+class Disk:
+    """One process's reads of a data set with so many bytes. Threads may share it."""
+
+    def __init__(self, buffers: Buffers, data_bytes: float) -> None:
+        self._buffers, self._is_direct = buffers, hasattr(os, "O_DIRECT")
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if self._is_direct else 0
+        self._may_fit = data_bytes < _TIMES_MEMORY * memory
+        self._waited, self._since = 0.0, perf_counter()
+
+    def note_wait(self, seconds: float) -> None:
+        """The reader of the samples has waited so long for a read."""
+        self._waited += seconds
+        if self._may_fit and self._waited > _SECONDS_WAITED + _PART_WAITED * (perf_counter() - self._since):
+            self._is_direct = False
+
+    def read(self, path: str, start: int, stop: int) -> memoryview | None:
+        """The bytes from `start` to `stop`, or None if one call does not bring them all."""
+        import fcntl
+
+        descriptor, skipped = os.open(path, os.O_RDONLY), start % _ALIGNMENT
+        try:
+            size = skipped + stop - start
+            view = self._buffers.take(size + -size % _ALIGNMENT)
+            # Network mounts do not answer, and so always fill the cache, which spares their servers.
+            if self._is_direct and is_cached(descriptor, (start + stop) // 2) is False:
+                with suppress(OSError):
+                    fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
+                    return view[skipped:size] if os.preadv(descriptor, [view], start - skipped) >= size else None
+                self._is_direct = False
+                return None
+            return view[skipped:size] if os.preadv(descriptor, [view[:size]], start - skipped) == size else None
+        finally:
+            os.close(descriptor)
