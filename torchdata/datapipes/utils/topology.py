@@ -26,9 +26,9 @@ def _plain_chain(pipe: Any) -> list[tuple[Any, list[Any]]] | None:
     """`upstream_of` for a line of stock pipes that hold only settings, but quicker. None for other graphs."""
     found: list[tuple[Any, list[Any]]] = []
     while len(found) < 1000 and is_stock(pipe) and IterDataPipe in type(pipe).__mro__:
-        inputs, running = [], getattr(type(pipe), "_run_state", ())
+        inputs, skipped = [], (*getattr(type(pipe), "_run_state", ()), *getattr(type(pipe), "_pipeless", ()))
         for name, value in vars(pipe).copy().items():
-            if (cls := type(value)) in _SCALARS or cls is types.FunctionType or name in running:
+            if (cls := type(value)) in _SCALARS or cls is types.FunctionType or name in skipped:
                 continue
             if IterDataPipe in cls.__mro__:
                 inputs.append(value)

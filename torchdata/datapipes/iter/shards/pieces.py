@@ -66,11 +66,12 @@ def joined(spans: Sequence[tuple[int, int]], offset_of: Callable[[int], int] = i
     return [(spans[low][0], spans[high - 1][1]) for low, high in pairwise([0, *breaks, len(spans)])]
 
 
-def _runs(numbers: Sequence[int]) -> list[tuple[int, int]]:
-    """The start and stop of each run of neighbours among rising numbers."""
-    has_gaps = numbers[-1] - numbers[0] >= len(numbers)
-    breaks = [at for at in range(1, len(numbers)) if numbers[at] > numbers[at - 1] + 1] if has_gaps else []
-    return [(numbers[low], numbers[high - 1] + 1) for low, high in pairwise([0, *breaks, len(numbers)])]
+def _spans(pieces: Sequence[int], index: ShardIndex) -> list[tuple[int, int]]:
+    """The start and stop of each request for these rising numbers of pieces."""
+    if pieces[-1] - pieces[0] < len(pieces):
+        return [(pieces[0], pieces[-1] + 1)]
+    breaks = [0, *(at for at in range(1, len(pieces)) if pieces[at] > pieces[at - 1] + 1), len(pieces)]
+    return joined([(pieces[low], pieces[high - 1] + 1) for low, high in pairwise(breaks)], index.start_of)
 
 
 def _samples_before(index: ShardIndex, piece: int) -> int:
@@ -113,7 +114,7 @@ class PieceReader:
         pieces, places = numbers, list[Place]()
         if rows := index.rows:
             pieces = sorted({bisect_right(rows, number) for number in numbers})
-        for first, last in joined(_runs(pieces), index.start_of):
+        for first, last in _spans(pieces, index):
             start, stop = index.start_of(first), index.start_of(last)
             data = self._shard.view(start, stop) if index.checksums else memoryview(self._shard.fetch(start, stop).data)
             samples = self._samples(index, first, last, data) or self._salvaged(index, first, last, data)

@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import Future, wait
 from contextlib import closing
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice, pairwise
 from time import perf_counter, process_time, thread_time
 from typing import NamedTuple
@@ -71,6 +72,7 @@ class RoundReader:
     def __init__(self, table: _ShardTable, subset: _Subset, store: ShardStore, round_length: int) -> None:
         self._subset = subset
         self._table, self._store, self._round_length = table, store, round_length
+        self._shard = lru_cache(1024)(lambda number: (table.location(number), table.count(number)))
         self._sample_bytes = table.sample_bytes or 1
         first = table.location(0)
         threads = _LOCAL_THREADS if is_local(first) else _REMOTE_THREADS
@@ -131,7 +133,7 @@ class RoundReader:
         return _Round(requests, owners.tolist(), (places - (np.cumsum(sizes) - sizes)[owners]).tolist())
 
     def _reader(self, shard: int) -> ShardReader:
-        return self._store.reader(self._table.location(shard), self._table.count(shard))
+        return self._store.reader(*self._shard(shard))
 
     def _stream(self, shard: int, part: int, numbers: list[int]) -> _Stream:
         streams = self._streams.setdefault((shard, part), [])

@@ -44,6 +44,8 @@ class ShardedSource(SeekableSource[Sample]):
     _run_state = (*SeekableSource._run_state, "_skipped")
     # `shuffle` is the name of a method of every pipe, too.
     _unlisted = ("shuffle",)
+    # The search for a pipe's inputs, which each epoch starts with, can pass over these attributes.
+    _pipeless = ("_sets",)
     _format: Format
     # The source's own shards, and then those that have been joined to it, with the field that holds each one's keys.
     _sets: tuple[_ShardSet, ...]
