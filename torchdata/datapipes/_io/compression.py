@@ -112,4 +112,4 @@ def decompressed(path: str, source: StreamWrapper, compression: str, *, trusted:
             source.seek(origin)
         return unpack(source, compression, path, trusted=trusted)
 
-    return Member(path, start, restartable=origin is not None)
+    return Member(path, start, can_seek=origin is not None)

@@ -1,19 +1,23 @@
-"""The stream that the zip, rar and decompressing pipes yield: opened on first read, and naming its file in errors."""
+"""What the pipes that unpack files share: their streams, which open on first read, and errors that name the file."""
 
-import io
-from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Generator, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
+from torch.utils.data.datapipes.utils.common import StreamWrapper
+
 from torchdata.datapipes._io.formats import HEAD_BYTES, what_it_is
 from torchdata.datapipes._io.redaction import error_like, shown
-from torchdata.datapipes._io.sources import ChunkedSource, RawStream
-from torchdata.datapipes._io.streams import CHUNK_BYTES, read_up_to
+from torchdata.datapipes._io.sources import ChunkedSource, SourceStream, Start
+from torchdata.datapipes._io.streams import CHUNK_BYTES, can_seek, copy_of, parent_of_members, read_up_to, unwrapped
 
 Chunks = Generator[bytes, None, None]
 
 _NOT_DAMAGE = (MemoryError, ImportError, Warning, FileNotFoundError, PermissionError)
+_COPY_IN_MEMORY_BYTES = 1 << 24
+# Modules whose files seek backwards by unpacking again from the start.
+_SLOW_TO_SEEK = (__name__, "zipfile", "gzip", "bz2", "lzma")
 
 
 @contextmanager
@@ -40,42 +44,27 @@ def naming(path: object, source: Any = None, expected: str = "") -> Iterator[Non
 
 
 def read_and_close(file: Any) -> Chunks:
-    with file:
+    with closing(file):
         while chunk := file.read(CHUNK_BYTES):
             yield chunk
 
 
-def _named(name: str, start: Callable[[], Chunks]) -> Chunks:
+def _named(name: str, start: Start) -> Chunks:
     with naming(name):
         yield from start()
 
 
-class Member(io.BufferedReader):
-    """A binary file with the content that `start()` yields in non-empty chunks.
-
-    It can seek if `start` may be called again (`restartable`). If calls of `start` do not disturb each other, it can
-    be pickled (`pickles`), as a copy of its content.
-    """
-
-    raw: RawStream
+class Member(SourceStream):
+    """A binary file with the content that `start()` yields in non-empty chunks. It can seek by calling that again."""
 
     def __init__(
-        self,
-        name: str,
-        start: Callable[[], Chunks],
-        *,
-        size: int | None = None,
-        restartable: bool = True,
-        pickles: bool = False,
+        self, name: str, start: Start, *, size: int | None = None, can_seek: bool = True, pickles: bool = False
     ) -> None:
-        super().__init__(RawStream(ChunkedSource(name, partial(_named, name, start), size), restartable))
-        self._pickles = pickles
+        super().__init__(ChunkedSource(name, partial(_named, name, start), size, can_seek), pickles)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        if not self._pickles:
-            raise TypeError(f"Cannot pickle the open stream of {shown(self.name)}. Read or parse it first.")
-        copy = io.BytesIO()
-        if not self.closed:
-            copy.writelines(self.raw.source.start())
-            copy.seek(self.tell())
-        return io.BytesIO, (), copy.__getstate__()  # type: ignore[attr-defined]
+
+def random_access(stream: Any) -> AbstractContextManager[StreamWrapper]:
+    """As `parent_of_members`, for formats whose index is at the end. A stream that cannot seek cheaply is copied."""
+    if not can_seek(stream) or type(unwrapped(stream)).__module__ in _SLOW_TO_SEEK:
+        stream = copy_of(read_and_close(stream), _COPY_IN_MEMORY_BYTES)
+    return parent_of_members(stream)

@@ -5,19 +5,23 @@ ends with it. Any other is downloaded by the reader. So a full budget slows a re
 """
 
 import copy
+import importlib.util
 import os
+import sys
 import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from typing import IO, Any
 
 from torchdata.datapipes._clean_up import CleanUp
 from torchdata.datapipes._io.compression import unpack
 from torchdata.datapipes._io.download import RemoteFile, Reply
 from torchdata.datapipes._io.per_process import PerProcess, abandon
-from torchdata.datapipes._io.sources import NO_END, ChunkedSource, RawStream, read_ahead_bytes
+from torchdata.datapipes._io.sources import NO_END, ChunkedSource, SourceStream, read_ahead_bytes
+from torchdata.datapipes._io.streams import CHUNK_BYTES, copy_of
 
 # One file may take half of the budget, so that the next can start early. That makes 12 requests at once.
 _BLOCKS_IN_BUDGET = 24
@@ -25,6 +29,7 @@ _SMALLEST_BLOCK_BYTES = 1 << 16
 _LARGEST_BLOCK_BYTES = 16 << 20
 # Opening a file fetches this much, which is all of most images. So a file that waits to be read holds no connection.
 FIRST_BYTES = 1 << 19
+_AHEAD_PER_BYTE_READ = 8
 
 
 def _block_bytes() -> int:
@@ -85,7 +90,7 @@ def _decoded(chunks: Iterator[bytes], encoding: str, name: str) -> Iterator[byte
     # Some servers send deflate without zlib's header, whose first byte names method 8.
     compressions = {"zstd": "zstd", "deflate": "zlib" if head[0] & 0x0F == 8 else "deflate"}
     try:
-        yield from unpack(RawStream(source, seekable=False), compressions.get(encoding, "gzip"), name)
+        yield from unpack(source, compressions.get(encoding, "gzip"), name)
     except (ConnectionError, ImportError, MemoryError):
         raise
     except EOFError:
@@ -102,11 +107,16 @@ class RemoteSource(ChunkedSource):
     `first` is an open reply with the start of the file. A file without ranges is read over one connection.
     """
 
+    # As a file: the latest range that was read without a seek, a whole copy, and the progress bar.
+    _run_start = _run_stop = 0
+    _copy: IO[bytes] | None = None
+    _bar: Any = None
+
     def __init__(self, file: RemoteFile, first: Reply | None = None) -> None:
         super().__init__(file.target.name, partial(_whole, file))
-        self._file, self._pid, self._clean_up, self._closed = file, os.getpid(), CleanUp(), False
-        self._block_bytes = _block_bytes()
-        self._most_ahead = read_ahead_bytes() // self._block_bytes if file.allows_threads else 0
+        self._file, self._pid, self._clean_up = file, os.getpid(), CleanUp()
+        self._block_bytes, self._budget = _block_bytes(), read_ahead_bytes()
+        self._most_ahead = self._budget // self._block_bytes if file.allows_threads else 0
         self._blocks: deque[_Block] = deque()
         if first is not None:
             file.size, file.version, file.encodings = first.size, first.version, first.encodings
@@ -130,16 +140,43 @@ class RemoteSource(ChunkedSource):
             first = file.target.call(file.request, 0, None)
         return cls(file, first)
 
-    def pread(self, size: int, offset: int) -> bytes:
-        parts = []
-        while size > 0 and (part := self.view(size, offset)):
-            parts.append(part)
-            size, offset = size - len(part), offset + len(part)
-        return b"".join(parts)
+    def stream(self, *, can_seek: bool = False, copy_limit: int | None = None) -> SourceStream:
+        """A file that owns this source, and reads ahead while it is read in order. To seek, it needs a known size.
+
+        With `copy_limit`, the first read out of order downloads the whole file, into memory up to that many bytes and
+        otherwise into a temporary file. Without it, each such read is a new request.
+        """
+        self.can_seek, self._copy_limit = can_seek and self.size is not None, copy_limit
+        stream = SourceStream(self, self.can_seek, CHUNK_BYTES)
+        # `source_of` looks for the first name. The S3 loader of 0.9.0 yields a BytesIO, which has the second.
+        vars(stream).update(byte_source=self, getvalue=partial(self.pread, NO_END, 0))
+        return stream
+
+    def _read(self, size: int, offset: int) -> bytes | memoryview:
+        if self._copy is None and self._copy_limit is not None and self._run_stop != offset < (self.size or 0):
+            self._run_start = self._run_stop = 0
+            self._copy = copy_of(iter(lambda: self._fetch(NO_END, self._run_stop), b""), self._copy_limit)
+        if self._copy is None:
+            return self._fetch(size, offset)
+        self._copy.seek(offset)
+        return self._copy.read(min(size, _LARGEST_BLOCK_BYTES))
+
+    def _fetch(self, size: int, offset: int) -> memoryview:
+        self._run_start = self._run_start if offset == self._run_stop else offset
+        # A reader that goes on past the first part will probably read the whole file. After a seek, that is less sure.
+        ahead = self._budget if self._run_start == 0 < offset else _AHEAD_PER_BYTE_READ * (offset - self._run_start)
+        piece = self.view(size, offset, max(min(ahead, self._budget), FIRST_BYTES))
+        self._run_stop = offset + len(piece)
+        if self._bar is None and getattr(sys.stderr, "isatty", bool)() and importlib.util.find_spec("tqdm"):
+            tqdm, name = importlib.import_module("tqdm").tqdm, self.name.rpartition("/")[2]
+            self._bar = tqdm(desc=name, total=self.size, unit="B", unit_scale=True, leave=False)
+        if self._bar is not None:
+            self._bar.update(len(piece)) if piece else self._bar.close()
+        return piece
 
     def will_need(self, offset: int, size: int) -> None:
         blocks, step = self._blocks, self._block_bytes
-        if self._closed or not self._file.serves_ranges or self._pid != os.getpid():
+        if self.closed or not self._file.serves_ranges or self._pid != os.getpid():
             return
         start = max(offset, blocks[-1].stop if blocks else self._offset + len(self._chunk))
         if start < (stop := min(offset + size, self.size or 0)):
@@ -153,24 +190,23 @@ class RemoteSource(ChunkedSource):
             if block.thread is None and not may_grow and len(_ahead()) < self._most_ahead:
                 block.fetch_ahead()
 
-    def close(self) -> None:
-        self._closed = True
-        self._clean_up(self._start_over)
-
     def _start_over(self) -> None:
         """End this process's downloads, and go on with a copy of the file that has none."""
         if self._pid == os.getpid():
             self._file.cancel()
         else:
             abandon((self._file, self._chunks))
+        for each in (self._copy, self._bar) if self.closed else ():
+            if each is not None:
+                each.close()
         # A closed source lets go of its client.
-        file = RemoteFile(self._file.target) if self._closed else copy.copy(self._file)
+        file = RemoteFile(self._file.target) if self.closed else copy.copy(self._file)
         RemoteFile.__init__(file, file.target)
         self._file, self._pid, self._blocks, self.start = file, os.getpid(), deque(), partial(_whole, file)
         super()._start_over()
 
     def _advance(self, offset: int, wanted: int) -> bool:
-        if self._closed:
+        if self.closed:
             raise ValueError(f"Cannot read {self.name}, which is closed.")
         if self.size is not None and offset >= self.size:
             return False

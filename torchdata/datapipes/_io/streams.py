@@ -1,9 +1,10 @@
 """Reads, copies and closes streams of any kind."""
 
 import io
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import IO, Any
 
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
@@ -29,6 +30,17 @@ def read_up_to(stream: Any, size: int) -> bytes:
         parts.append(part)
         size -= len(part)
     return b"".join(parts)
+
+
+def copy_of(chunks: Iterable[Any], most_in_memory: int) -> IO[bytes]:
+    """A file of these chunks, at its start. SpooledTemporaryFile is not a whole file object before Python 3.11."""
+    copy: IO[bytes] = io.BytesIO()
+    for chunk in chunks:
+        if isinstance(head := copy, io.BytesIO) and head.tell() + len(chunk) > most_in_memory:
+            (copy := tempfile.TemporaryFile()).write(head.getbuffer())  # noqa: SIM115
+        copy.write(chunk)
+    copy.seek(0)
+    return copy
 
 
 def can_seek(stream: Any) -> bool:

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from support.archives import Trickle, contents, given, opened, zip_bytes
 from support.programs import run
 from support.resources import descriptors
-from torchdata.datapipes._io import seeking
+from torchdata.datapipes._io import member as io_member
 
 FILES = {f"d/{index}.bin": random.Random(index).randbytes(index * 40_000) for index in range(5)}
 EXPECTED = [(f"a.zip/{name}", data) for name, data in FILES.items()]
@@ -39,7 +39,7 @@ def test_empty_archive():
 
 @pytest.mark.parametrize("in_memory", [1000, 1 << 24])
 def test_source_that_cannot_seek(monkeypatch, in_memory):
-    monkeypatch.setattr(seeking, "_SPOOL_IN_MEMORY_BYTES", in_memory)
+    monkeypatch.setattr(io_member, "_COPY_IN_MEMORY_BYTES", in_memory)
     source = Trickle(zip_bytes(FILES), 5000)
     assert contents(list(given("a.zip", source).load_from_zip())[::-1]) == EXPECTED[::-1]
     assert source.closed

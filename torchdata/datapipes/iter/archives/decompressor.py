@@ -13,10 +13,9 @@ from torch.utils.data.datapipes.utils.common import StreamWrapper
 from torchdata.datapipes._base import Stage
 from torchdata.datapipes._io.compression import decompressed
 from torchdata.datapipes._io.formats import HEAD_BYTES, format_of, what_it_is
-from torchdata.datapipes._io.member import naming
+from torchdata.datapipes._io.member import naming, random_access
 from torchdata.datapipes._io.pairs import open_streams
 from torchdata.datapipes._io.redaction import shown
-from torchdata.datapipes._io.seeking import random_access
 from torchdata.datapipes._io.streams import parent_of_members, read_up_to
 from torchdata.datapipes._traits import Traits, same_count
 from torchdata.datapipes.iter.archives.tar_file import CheckedTarFile

@@ -13,9 +13,8 @@ from typing import Any
 from torch.utils.data import functional_datapipe
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from torchdata.datapipes._io.member import Chunks, Member, naming, read_and_close
+from torchdata.datapipes._io.member import Chunks, Member, naming, random_access, read_and_close
 from torchdata.datapipes._io.redaction import shown
-from torchdata.datapipes._io.seeking import random_access
 from torchdata.datapipes._io.streams import read_up_to
 from torchdata.datapipes.iter.archives.loader import Loader, files_of, missing_target
 

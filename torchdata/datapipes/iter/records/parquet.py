@@ -8,10 +8,9 @@ from typing import Any
 from torch.utils.data import functional_datapipe
 
 from torchdata.datapipes._base import Stage
-from torchdata.datapipes._io.member import naming
+from torchdata.datapipes._io.member import naming, random_access
 from torchdata.datapipes._io.pairs import open_streams
 from torchdata.datapipes._io.redaction import shown
-from torchdata.datapipes._io.seeking import random_access
 from torchdata.datapipes.iter.records.tables import arrow, check_arguments, chosen_columns, table_of
 
 # How pyarrow's versions say that they cannot read over 2 GiB of a nested column at once.

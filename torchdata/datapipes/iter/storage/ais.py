@@ -11,7 +11,6 @@ from torchdata.datapipes._io.http_client import HttpFile
 from torchdata.datapipes._io.redaction import Redaction
 from torchdata.datapipes._io.remote_sources import RemoteSource
 from torchdata.datapipes._io.retries import Target
-from torchdata.datapipes._io.source_streams import SourceStream
 from torchdata.datapipes._optional import require
 from torchdata.datapipes._traits import Traits, same_count
 from torchdata.datapipes.iter.storage.clients import ClientStage, split_object_url
@@ -96,7 +95,7 @@ class AISFileLoader(_AISStage[tuple[str, StreamWrapper]], SameLength[tuple[str, 
             provider, bucket, key = split_object_url(url, _PROVIDERS, self, needs_key=True)
             with Redaction(self._url):
                 file = _AISFile(self._target(url), self.client.bucket(bucket, provider).object(key))
-            yield url, StreamWrapper(SourceStream(RemoteSource.open(file, None)))
+            yield url, StreamWrapper(RemoteSource.open(file, None).stream())
 
 
 class _AISFile(HttpFile):

@@ -25,7 +25,7 @@ from torchdata.datapipes._io.per_process import PerProcess
 from torchdata.datapipes._io.redaction import Redaction
 from torchdata.datapipes._io.remote_sources import RemoteSource
 from torchdata.datapipes._io.retries import Target
-from torchdata.datapipes._io.source_streams import SourceStream
+from torchdata.datapipes._io.sources import SourceStream
 from torchdata.datapipes._io.stores import file_errors, remote_file
 from torchdata.datapipes._io.writing import destination, write_mode
 from torchdata.datapipes._traits import Traits
@@ -153,7 +153,7 @@ def _reads_by_range(file: Any, fs: Any) -> bool:
 def _stream_like_fsspecs(file: RemoteFile, fs: Any, path: str) -> SourceStream:
     """A stream with the attributes that callers read from fsspec's own files."""
     source = RemoteSource.open(file)
-    stream = SourceStream(source, seekable=True, copy_limit=None if source.serves_ranges else 0)
+    stream = source.stream(can_seek=True, copy_limit=None if source.serves_ranges else 0)
     details = getattr(file, "info", {"name": path, "size": source.size, "type": "file"})
     vars(stream).update(fs=fs, path=path, size=source.size, mode="rb", details=details, info=lambda: details)
     vars(stream)["full_name"] = fs.unstrip_protocol(path)

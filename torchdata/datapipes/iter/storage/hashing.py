@@ -1,8 +1,6 @@
 """The `check_hash` pipe."""
 
 import io
-import shutil
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -11,7 +9,8 @@ from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from torchdata.datapipes._io.digests import Digests, checked_hash_type
 from torchdata.datapipes._io.sources import source_of
-from torchdata.datapipes._io.streams import can_seek
+from torchdata.datapipes._io.streams import can_seek, copy_of
+from torchdata.datapipes._io.writing import chunks_of
 from torchdata.datapipes._traits import Traits, same_count
 from torchdata.datapipes.utils.lengths import SameLength
 
@@ -64,9 +63,5 @@ class HashChecker(SameLength[tuple[str, Any]]):
 
 
 def _seekable_copy(stream: Any) -> StreamWrapper:
-    copy = tempfile.TemporaryFile()  # noqa: SIM115
-    source = getattr(stream, "buffer", stream)
-    wrapper = StreamWrapper(copy if source is stream else io.TextIOWrapper(copy, stream.encoding, stream.errors))
-    shutil.copyfileobj(source, copy)
-    wrapper.seek(0)
-    return wrapper
+    copy = copy_of(chunks_of(source := getattr(stream, "buffer", stream)), 0)
+    return StreamWrapper(copy if source is stream else io.TextIOWrapper(copy, stream.encoding, stream.errors))

@@ -12,7 +12,6 @@ from torch.utils.data.datapipes.utils.common import StreamWrapper
 from torchdata.datapipes._io.http_client import HttpFile, new_session
 from torchdata.datapipes._io.per_process import PerProcess
 from torchdata.datapipes._io.remote_sources import RemoteSource
-from torchdata.datapipes._io.source_streams import SourceStream
 from torchdata.datapipes.iter.storage.gdrive import is_drive_link, open_drive_file
 from torchdata.datapipes.iter.storage.opening import DEFAULT_MOST_FAILURES, SkippingOpener
 
@@ -48,7 +47,7 @@ class _UrlReader(SkippingOpener):
             raise TypeError(f"{type(self).__name__} needs URLs as strings, but got a {type(item).__name__}.")
         is_on_drive = self._is_on_drive(url)
         name, source = open_drive_file(file_at, url) if is_on_drive else (item, RemoteSource.open(file_at(url)))
-        return name, StreamWrapper(SourceStream(source))
+        return name, StreamWrapper(source.stream())
 
     def _opener(self) -> Callable[[Any], tuple[Any, StreamWrapper]]:
         options = {**self.query_params, "timeout": self.timeout}

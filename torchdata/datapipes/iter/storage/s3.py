@@ -11,7 +11,6 @@ from torch.utils.data.datapipes.utils.common import StreamWrapper
 from torchdata.datapipes._base import T_co
 from torchdata.datapipes._io.remote_sources import FIRST_BYTES, RemoteSource
 from torchdata.datapipes._io.s3_client import S3Client, S3File
-from torchdata.datapipes._io.source_streams import SourceStream
 from torchdata.datapipes._optional import require
 from torchdata.datapipes._traits import Traits
 from torchdata.datapipes.iter.storage.clients import ClientStage, split_object_url
@@ -116,4 +115,4 @@ class S3FileLoader(_S3Stage[tuple[str, StreamWrapper]], SkippingOpener):
         if source.size is not None and source.size <= FIRST_BYTES:
             with closing(source):
                 return url, StreamWrapper(io.BytesIO(source.pread(source.size, 0)))
-        return url, StreamWrapper(SourceStream(source, seekable=True, copy_limit=limit))
+        return url, StreamWrapper(source.stream(can_seek=True, copy_limit=limit))
