@@ -58,14 +58,14 @@ class HttpFile(RemoteFile):
         # A range that the user asks for is the whole file here.
         if (start or stop) and "range" not in map(str.lower, self._headers):
             try:
-                body = self.body({"Range": range_header(start, stop)})
-            except OSError as error:
+                body = self.body({"Range": f"bytes={start}-{'' if stop is None else stop - 1}"})
+            except Exception as error:
                 if status_of(error) not in _RANGE_REFUSALS:
                     raise
             else:
                 if body.status != 206:
                     return reply_of(body)
-                if span := content_range(body.headers.get("Content-Range", "")):
+                if span := _content_range(body.headers.get("Content-Range", "")):
                     return reply_of(body)._replace(start=span[0], stop=span[1], size=span[2])
                 body.close()
         return reply_of(self.body({}))
@@ -134,11 +134,7 @@ def reply_of(body: Any) -> Reply:
     return Reply(body, 0, None, body.length_remaining, version, tuple(filter(_ENCODINGS.__contains__, encodings)))
 
 
-def range_header(start: int, stop: int | None) -> str:
-    return f"bytes={start}-{'' if stop is None else stop - 1}"
-
-
-def content_range(header: str) -> tuple[int, int, int | None] | None:
+def _content_range(header: str) -> tuple[int, int, int | None] | None:
     """The start, the stop and the file's size in a Content-Range header."""
     if (match := re.fullmatch(r"(?i)bytes[ =](\d+)-(\d+)/(\d+|\*)", header.strip())) is None:
         return None

@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from torchdata.datapipes._io.download import RemoteFile, Reply
-from torchdata.datapipes._io.http_client import CONNECT_TIMEOUT_SECONDS, KEPT_CONNECTIONS, content_range, range_header
+from torchdata.datapipes._io.http_client import CONNECT_TIMEOUT_SECONDS, KEPT_CONNECTIONS, HttpFile
 from torchdata.datapipes._io.per_process import PerProcess
 from torchdata.datapipes._io.redaction import public_name
-from torchdata.datapipes._io.retries import Target, failure_reason, file_error, retry_seconds, status_of
+from torchdata.datapipes._io.retries import Target, failure_reason, file_error, retry_seconds
 
 # The names that s3fs gives its options, so that one `storage_options` serves both libraries.
 OPTIONS = frozenset({"anon", "key", "secret", "token", "profile", "endpoint_url", "client_kwargs", "config_kwargs"})
@@ -29,45 +28,29 @@ class S3Client:
         # Directory buckets and their access points list only whole folders, and in no order.
         listed = prefix[: prefix.rfind("/") + 1] if bucket.endswith(("--x-s3", "--xa-s3")) else prefix
         arguments = {"Bucket": bucket, "Prefix": listed, **({} if recursive else {"Delimiter": "/"})}
-        target, keys = _S3Target(self, url, "list"), []
-        while True:
-            page = target.call(self.boto().list_objects_v2, **arguments)
-            keys += [entry["Key"] for entry in page.get("Contents", ())]
-            if not page.get("IsTruncated"):
-                return sorted(f"s3://{bucket}/{key}" for key in keys if key.startswith(prefix) and key[-1] != "/")
-            # boto3's paginator would take this for the end.
-            if page.get("NextContinuationToken") in (None, "", arguments.get("ContinuationToken")):
-                raise OSError(f"Cannot list {url}: the server cut the listing short and gave no way to go on.")
-            arguments["ContinuationToken"] = page["NextContinuationToken"]
+        target, paginator = _S3Target(self, url, "list"), self.boto().get_paginator("list_objects_v2")
+        pages = target.call(lambda: list(paginator.paginate(**arguments)))
+        if pages[-1].get("IsTruncated"):
+            raise OSError(f"Cannot list {url}: the server cut the listing short and gave no way to go on.")
+        keys = (entry["Key"] for page in pages for entry in page.get("Contents", ()))
+        return sorted(f"s3://{bucket}/{key}" for key in keys if key.startswith(prefix) and key[-1] != "/")
 
     def upload(self, url: str, path: str) -> None:
-        def attempt() -> None:
-            with open(path, "rb") as file:
-                self.boto().upload_fileobj(file, *_bucket_and_key(url))
-
-        _S3Target(self, url, "write").call(attempt)
+        _S3Target(self, url, "write").call(self.boto().upload_file, path, *_bucket_and_key(url))
 
 
-class S3File(RemoteFile):
+class S3File(HttpFile):
+    """An object whose requests boto3 makes. Its bytes come as they are stored, whatever its Content-Encoding."""
+
     def __init__(self, client: S3Client, url: str) -> None:
-        self._client, (self._bucket, self._key) = client, _bucket_and_key(url)
-        super().__init__(_S3Target(client, url, "read"))
+        super().__init__(url, {})
+        self._client, self._place, self.target = client, _bucket_and_key(url), _S3Target(client, url, "read")
 
-    def request(self, start: int, stop: int | None) -> Reply:
-        span = {"Range": range_header(start, stop)} if start or stop else {}
-        try:
-            reply = self._client.boto().get_object(Bucket=self._bucket, Key=self._key, **span)
-        except Exception as error:
-            if status_of(error) != 416 or not span:
-                raise
-        else:
-            if found := content_range(reply.get("ContentRange", "")):
-                return Reply(reply["Body"], *found, reply.get("ETag"))
-            if reply["ResponseMetadata"]["HTTPStatusCode"] != 206 or not span:
-                return Reply(reply["Body"], 0, None, reply.get("ContentLength"), reply.get("ETag"))
-            reply["Body"].close()
-        # The object ends before the range, as an empty one does.
-        return self.request(0, None)
+    def body(self, headers: dict[str, str]) -> Any:
+        reply = self._client.boto().get_object(Bucket=self._place[0], Key=self._place[1], **headers)
+        body, body.headers = reply["Body"], {"ETag": reply.get("ETag"), "Content-Range": reply.get("ContentRange", "")}
+        body.status, body.length_remaining = reply["ResponseMetadata"]["HTTPStatusCode"], reply.get("ContentLength")
+        return body
 
 
 def _bucket_and_key(url: str) -> tuple[str, str]:

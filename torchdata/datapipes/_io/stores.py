@@ -61,7 +61,7 @@ def read_range(
         with file_errors():
             file = _files.get(repr((location, options, version))) if version else None
             file = file or remote_file(location, options, _kept(_clients, f"http {options}", PerProcess(new_session)))
-            if is_checked and isinstance(file, HttpFile):
+            if is_checked and type(file) is HttpFile:
                 file, version = copy.copy(file), None
                 file.version = None
             file.version = file.version or version
