@@ -1,11 +1,11 @@
 import pytest
 
 from support.errors import all_text_of
-from torchdata.datapipes._io.redaction import Redaction, public_name, shown_key
+from torchdata.datapipes._io.redaction import Redaction, shown, shown_key
 
 
 @pytest.mark.parametrize(
-    ("name", "shown"),
+    ("name", "expected"),
     [
         ("https://token@host/a", "https://host/a"),
         *[(f"https://me:p{odd}w@host:80/a", "https://host:80/a") for odd in ("@", "/", "?", "#", " ", ":")],
@@ -15,8 +15,8 @@ from torchdata.datapipes._io.redaction import Redaction, public_name, shown_key
         ("local/what?.txt", "local/what?.txt"),
     ],
 )
-def test_public_name(name, shown):
-    assert public_name(name) == shown
+def test_shown(name, expected):
+    assert shown(name) == expected
 
 
 def test_an_error_with_nothing_to_hide_passes_unchanged():
@@ -35,7 +35,7 @@ def test_secrets_are_removed_in_any_spelling(text):
 
 
 @pytest.mark.parametrize(
-    ("key", "shown"),
+    ("key", "expected"),
     [
         ("https:/host/a.tar?sig=SECRET/001", "https://host/a.tar?.../001"),
         ("https:/me:SECRET@host/a.tar?sig=SE/CR/ET&next=1/001.jpg", "https://host/a.tar?.../001.jpg"),
@@ -44,5 +44,5 @@ def test_secrets_are_removed_in_any_spelling(text):
         *[(same, same) for same in ("https:/host/a.tar/001", "data/what?.tar/a=b", "C:/a?b/c", 7, None)],
     ],
 )
-def test_shown_key(key, shown):
-    assert shown_key(key) == shown
+def test_shown_key(key, expected):
+    assert shown_key(key) == expected

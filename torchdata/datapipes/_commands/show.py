@@ -15,7 +15,7 @@ import numpy as np
 
 from torchdata.datapipes._commands.dataset import Dataset, key_folder, short_key
 from torchdata.datapipes._commands.values import as_text, fields, file_name, say
-from torchdata.datapipes._io.redaction import public_name, shown_key
+from torchdata.datapipes._io.redaction import shown, shown_key
 from torchdata.datapipes.iter.shards import pipe
 from torchdata.datapipes.iter.shards.format import Sample
 from torchdata.datapipes.utils.decoding import decode_sample
@@ -72,11 +72,11 @@ def _from_heads(data: Dataset, how_many: int) -> Titled:
     heads = data.heads(lambda number, sample: (number, _read(sample)), random.Random())
     found = [(head.location, number, sample) for head in heads for number, sample in head.results]
     if not found:
-        raise LookupError(f"There is no sample in {public_name(heads[0].location)}.")
+        raise LookupError(f"There is no sample in {shown(heads[0].location)}.")
     if len(heads) < len(data.shards) or not all(head.is_whole for head in heads):
         say("These shards have no index, so the samples are from the starts of a few of them.", sys.stderr)
     chosen = random.sample(found, min(how_many, len(found)))
-    return [(f"Sample {number} of {public_name(shard)}", sample) for shard, number, sample in chosen]
+    return [(f"Sample {number} of {shown(shard)}", sample) for shard, number, sample in chosen]
 
 
 def _read(sample: Sample | ValueError) -> Sample | ValueError:

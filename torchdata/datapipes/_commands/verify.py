@@ -14,7 +14,7 @@ import numpy as np
 
 from torchdata.datapipes._commands.dataset import Dataset, short_key
 from torchdata.datapipes._commands.values import fields, file_name, say
-from torchdata.datapipes._io.redaction import public_name
+from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes.iter.shards.format import Count, Sample
 from torchdata.datapipes.iter.shards.indexing import index_command
 from torchdata.datapipes.iter.shards.locations import allows_threads
@@ -40,7 +40,7 @@ def _noting(problems: list[str], shard: str = "") -> Iterator[None]:
     except ImportError:
         raise
     except Exception as error:
-        name = public_name(shard)
+        name = shown(shard)
         problems.append(str(error) if name in str(error) else f"{name}: {error}")
 
 
@@ -67,7 +67,7 @@ def _check_shard(data: Dataset, decode: bool, shard: str, stated: Count | None) 
         for kind, claim in ("index", index.count if index else None), ("count", stated):
             if claim and (difference := _difference(claim, found)):
                 raise ValueError(
-                    f"{public_name(shard)} is damaged, or its {kind} is stale: {difference}. Download it again, or if "
+                    f"{shown(shard)} is damaged, or its {kind} is stale: {difference}. Download it again, or if "
                     f"it was changed on purpose, run: {index_command([shard], '--force')}"
                 )
     return samples, _Keys(np.fromiter(map(hash, keys), np.int64), zlib.compress(json.dumps(keys).encode())), problems
@@ -83,7 +83,7 @@ def _difference(claim: Count, found: Count) -> str | None:
 def _repeated_keys(shards: list[str], keys: list[_Keys]) -> Iterator[str]:
     hashes = np.sort(np.concatenate([own.hashes for own in keys]))
     repeated, first = set(hashes[1:][hashes[1:] == hashes[:-1]].tolist()), dict[str, str]()
-    for shard, own in zip(map(public_name, shards), keys if repeated else (), strict=False):
+    for shard, own in zip(map(shown, shards), keys if repeated else (), strict=False):
         for key in json.loads(zlib.decompress(own.packed)):
             if key in first:
                 yield f"{shard}: the key {key!r} is repeated. It first comes in {first[key]}."

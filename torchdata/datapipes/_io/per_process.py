@@ -7,12 +7,8 @@ from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
-_inherited: list[Any] = []
-
-
-def abandon(value: Any) -> None:
-    """Keep what the parent process made for good: finalizing it could wait for a lock that no thread will release."""
-    _inherited.append(value)
+# What the parent process made is kept for good: finalizing it could wait for a lock that no thread will release.
+inherited: list[Any] = []
 
 
 class PerProcess(Generic[T]):
@@ -29,7 +25,6 @@ class PerProcess(Generic[T]):
         if pid not in self._values:
             with self._locks.setdefault(pid, threading.RLock()):
                 if pid not in self._values:
-                    if self._values:
-                        abandon(self._values)
+                    inherited.extend(self._values.values())
                     self._values = {pid: self._make()}
         return self._values[pid]

@@ -16,17 +16,10 @@ _SECRET_OPTION = re.compile(r"(?i)auth|cookie|cred|header|key|param|pass|prox|se
 _SHORTEST_SECRET = 4
 
 
-def public_name(name: object) -> str:
+def shown(name: object) -> str:
     """`name` for a message: a URL loses its user, password, query and fragment."""
-    text = str(name)
-    if "://" not in text:
-        return text
-    return re.sub(r"(?s)[?#].*", "?...", _USERINFO.sub("", text))
-
-
-def shown(path: object) -> str:
-    """`path` for a message, without credentials. In a member's path, a URL's "://" has been normalized to ":/"."""
-    return public_name(_with_both_slashes(str(path)))
+    text = _with_both_slashes(str(name))
+    return re.sub(r"(?s)[?#].*", "?...", _USERINFO.sub("", text)) if "://" in text else text
 
 
 def shown_key(key: Any) -> Any:
@@ -34,7 +27,7 @@ def shown_key(key: Any) -> Any:
     if not isinstance(key, str) or not re.match(r"\w[\w+.:-]+:/", key):
         return key
     if "://" in key.partition("?")[0]:
-        return public_name(key)
+        return shown(key)
     # A query may hold slashes, so only the last part is known to come from the member's name.
     shard, _, name = key.rpartition("/")
     safe = shown(shard)
@@ -48,6 +41,7 @@ def without_key_secrets(text: str, key: Any) -> str:
 
 
 def _with_both_slashes(path: str) -> str:
+    """In a member's path, a URL's "://" has been normalized to ":/"."""
     return re.sub(r"^(\w[\w+.:-]+):/(?!/)", r"\1://", path) if ":/" in path else path
 
 
@@ -58,13 +52,13 @@ class Redaction(ContextDecorator):
     """
 
     def __init__(self, url: object = "", *options: Mapping[str, Any]) -> None:
-        self._url, self._options = str(url), options
+        self._values = str(url), *options
 
     def secrets(self) -> list[str]:
         """Each spelling of each credential, longest first. Only a failure needs them, so requests do not pay."""
         spellings = {
             spelling
-            for text in (*_url_secrets(self._url), *_option_secrets(self._options, secret=False))
+            for text in _secrets(self._values, secret=False)
             for spelling in (text, unquote(text), quote(text, safe=""), quote_plus(text), repr(text)[1:-1])
             if len(spelling) >= _SHORTEST_SECRET
         }
@@ -131,21 +125,18 @@ def error_like(error: BaseException, message: str) -> Exception:
     return RuntimeError(message)
 
 
-def _url_secrets(url: str) -> Iterator[str]:
-    if "://" in url:
-        for userinfo in _USERINFO.findall(url):
-            yield from (userinfo[:-1], userinfo[:-1].partition(":")[2])
-        yield url.partition("?")[2]
-
-
-def _option_secrets(value: Any, *, secret: bool) -> Iterator[str]:
+def _secrets(value: Any, *, secret: bool) -> Iterator[str]:
     if isinstance(value, Mapping):
         for name, inner in value.items():
-            yield from _option_secrets(inner, secret=secret or _SECRET_OPTION.search(str(name)) is not None)
+            yield from _secrets(inner, secret=secret or _SECRET_OPTION.search(str(name)) is not None)
     elif isinstance(value, (list, tuple)):
         for inner in value:
-            yield from _option_secrets(inner, secret=secret)
+            yield from _secrets(inner, secret=secret)
     elif isinstance(value, (str, bytes)):
         text = value if isinstance(value, str) else value.decode("latin-1")
-        # A message may quote the token of "Bearer TOKEN" alone.
-        yield from [text, *text.split()[-1:]] if secret else _url_secrets(text)
+        if secret:
+            # A message may quote the token of "Bearer TOKEN" alone.
+            yield from (text, *text.split()[-1:])
+        elif "://" in text:
+            users = [userinfo[:-1] for userinfo in _USERINFO.findall(text)]
+            yield from (*users, *(user.partition(":")[2] for user in users), text.partition("?")[2])

@@ -19,7 +19,7 @@ from typing import IO, Any
 from torchdata.datapipes._clean_up import CleanUp
 from torchdata.datapipes._io.compression import unpack
 from torchdata.datapipes._io.download import RemoteFile, Reply
-from torchdata.datapipes._io.per_process import PerProcess, abandon
+from torchdata.datapipes._io.per_process import PerProcess, inherited
 from torchdata.datapipes._io.sources import NO_END, ChunkedSource, SourceStream, read_ahead_bytes
 from torchdata.datapipes._io.streams import CHUNK_BYTES, copy_of
 
@@ -195,7 +195,7 @@ class RemoteSource(ChunkedSource):
         if self._pid == os.getpid():
             self._file.cancel()
         else:
-            abandon((self._file, self._chunks))
+            inherited.append((self._file, self._chunks))
         for each in (self._copy, self._bar) if self.closed else ():
             if each is not None:
                 each.close()

@@ -15,7 +15,7 @@ from contextvars import ContextVar
 from http import HTTPStatus
 from typing import Any, TypeVar
 
-from torchdata.datapipes._io.redaction import Redaction, causes, public_name
+from torchdata.datapipes._io.redaction import Redaction, causes, shown
 
 T = TypeVar("T")
 
@@ -112,7 +112,7 @@ class Target(Redaction):
 
     def __init__(self, url: object, *options: Mapping[str, Any], host: str | None = None) -> None:
         super().__init__(url, *options)
-        self.name = public_name(url)
+        self.name = shown(url)
         self.host = host or "/".join(self.name.rpartition("::")[2].split("/")[:3])
         self.logged_at, self.has_answered = -math.inf, False
         if len(_silent_since) > _MOST_HOSTS:

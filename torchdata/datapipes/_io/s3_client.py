@@ -8,7 +8,7 @@ from typing import Any
 
 from torchdata.datapipes._io.http_client import CONNECT_TIMEOUT_SECONDS, KEPT_CONNECTIONS, HttpFile
 from torchdata.datapipes._io.per_process import PerProcess
-from torchdata.datapipes._io.redaction import public_name
+from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes._io.retries import Target, failure_reason, file_error, retry_seconds
 
 # The names that s3fs gives its options, so that one `storage_options` serves both libraries.
@@ -55,7 +55,7 @@ class S3File(HttpFile):
 
 def _bucket_and_key(url: str) -> tuple[str, str]:
     if (match := re.fullmatch(r"(?s)s3://([\w.-]+)(?:/(.*))?", url)) is None:
-        raise ValueError(f"An S3 URL has the form s3://BUCKET/KEY, but got {public_name(url)!r}.")
+        raise ValueError(f"An S3 URL has the form s3://BUCKET/KEY, but got {shown(url)!r}.")
     return match[1], match[2] or ""
 
 

@@ -20,7 +20,7 @@ from torchdata.datapipes._io.download import FileChanged, RemoteFile
 from torchdata.datapipes._io.download import RangesIgnored as RangesIgnored
 from torchdata.datapipes._io.http_client import HttpFile, new_session
 from torchdata.datapipes._io.per_process import PerProcess
-from torchdata.datapipes._io.redaction import Redaction, public_name
+from torchdata.datapipes._io.redaction import Redaction, shown
 from torchdata.datapipes._io.remote_sources import RemoteSource
 from torchdata.datapipes._io.retries import Target, file_error
 from torchdata.datapipes._optional import require
@@ -70,7 +70,7 @@ def read_range(
         if file.allows_threads and not isinstance(file, s3_client.S3File):
             _kept(_files, repr((location, options, file.version)), file, 4096)
     if version not in (None, part.version):
-        raise FileChanged(f"{public_name(location)} has changed while it was being read.")
+        raise FileChanged(f"{shown(location)} has changed while it was being read.")
     return part
 
 
@@ -93,7 +93,7 @@ def remote_file(url: str, options: Options, session: PerProcess[Any] | None = No
 
 def _hub_file(url: str, options: Mapping[str, Any], session: PerProcess[Any] | None) -> HttpFile:
     """The Hub's file system lists a folder to open a file, and asks the Hub anew for each range. Both are limited."""
-    hub = require("huggingface_hub", extra="huggingface", needed_by=f"Reading {public_name(url)}")
+    hub = require("huggingface_hub", extra="huggingface", needed_by=f"Reading {shown(url)}")
     # One for all threads, since each would ask the Hub whether the repository exists.
     fs = _kept(_clients, f"hf {options}", PerProcess(lambda: hub.HfFileSystem(**options)))()
     place = Target(url, options).call(fs.resolve_path, url)
@@ -117,7 +117,7 @@ def glob_urls(pattern: str, storage_options: Options = None) -> list[str]:
 def publish_file(url: str, path: str, options: Mapping[str, Any]) -> None:
     """Store the local file at `path`, so that `url` appears whole or not at all."""
     if _is_http(url):
-        raise ValueError(f"Cannot write {public_name(url)}: HTTP is only for reading. Write to the store behind it.")
+        raise ValueError(f"Cannot write {shown(url)}: HTTP is only for reading. Write to the store behind it.")
     if (client := _s3(url, options)) is not None:
         client.upload(url, path)
     else:
@@ -139,9 +139,9 @@ def file_errors() -> Iterator[None]:
 def _matching(fixed: str, pattern: str, options: Mapping[str, Any]) -> list[str]:
     """The files whose URLs are `fixed`, taken as it stands, and then something that fits `pattern`."""
     if re.fullmatch("s3://[^/]*", fixed):
-        raise ValueError(f"The bucket's name cannot be a pattern, as it is in {public_name(fixed + pattern)!r}.")
+        raise ValueError(f"The bucket's name cannot be a pattern, as it is in {shown(fixed + pattern)!r}.")
     if _is_http(fixed):
-        raise ValueError(f"Cannot list {public_name(fixed)}: HTTP has no listings. Name the files, as in {{00..99}}.")
+        raise ValueError(f"Cannot list {shown(fixed)}: HTTP has no listings. Name the files, as in {{00..99}}.")
     if (client := _s3(fixed, options)) is not None:
         urls = client.urls(fixed, recursive="/" in pattern or "**" in pattern)
         return [url for url in urls if _fits(url[len(fixed) :].split("/"), pattern.split("/"))]
@@ -199,7 +199,7 @@ def _s3(url: str, options: Mapping[str, Any]) -> s3_client.S3Client | None:
     unknown = sorted(options.keys() - s3_client.OPTIONS)
     if (unknown or importlib.util.find_spec("boto3") is None) and importlib.util.find_spec("s3fs") is not None:
         return None
-    require("boto3", extra="s3", needed_by=f"Reading {public_name(url)}")
+    require("boto3", extra="s3", needed_by=f"Reading {shown(url)}")
     if unknown:
         raise ValueError(f"The S3 `storage_options` {unknown} need s3fs. boto3 takes {sorted(s3_client.OPTIONS)}.")
     settings = [item for item in os.environ.items() if item[0].startswith(("AWS_", "S3_", "TORCHDATA_"))]

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from torchdata.datapipes._io.pairs import is_pair
-from torchdata.datapipes._io.redaction import public_name
+from torchdata.datapipes._io.redaction import shown
 
 _CHUNK_BYTES = 1 << 20
 _GATHERED_IN_MEMORY_BYTES = 32 << 20
@@ -63,7 +63,7 @@ def write_data(file: IO[Any], data: Any, mode: str, path: Any) -> None:
     for chunk in chunks_of(data):
         if not (_is_buffer(chunk) if binary else isinstance(chunk, str)):
             raise TypeError(
-                f"Cannot write {type(chunk).__name__} data to {public_name(path)} in mode {mode!r}. "
+                f"Cannot write {type(chunk).__name__} data to {shown(path)} in mode {mode!r}. "
                 "Use mode='wb' for bytes and mode='w' for text."
             )
         file.write(chunk)

@@ -46,7 +46,7 @@ class Entries:
         if self._digests is not None:
             for path in files:
                 with open(path, "rb") as file:
-                    if not self._digests.match(path, file):
+                    if self._digests.fault(path, file):
                         return None
         if self._extra_check_fn is not None and os.path.exists(key) and not self._extra_check_fn(key):
             return None

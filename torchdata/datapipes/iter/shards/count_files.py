@@ -9,7 +9,7 @@ from numbers import Real
 from typing import Any
 from urllib.parse import unquote
 
-from torchdata.datapipes._io.redaction import public_name
+from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes.iter.shards.format import Count
 from torchdata.datapipes.iter.shards.index import (
     MAX_SAMPLES,
@@ -45,11 +45,11 @@ def _count(name: Any, samples: Any, size: Any = None) -> tuple[str, Count]:
         raise ValueError(f"the name of a shard must be a string, but one is {name!r:.60}")
     # The usual case comes first, since a data set may have a million shards.
     if not is_whole_number(samples, MAX_SAMPLES):
-        samples = _number(samples, f"the count of {public_name(name):.200}")
+        samples = _number(samples, f"the count of {shown(name):.200}")
     if size is None:
         return name, _shared_count(samples)
     if not is_whole_number(size, MAX_SHARD_BYTES):
-        size = _number(size, f"the size of {public_name(name):.200}", MAX_SHARD_BYTES)
+        size = _number(size, f"the size of {shown(name):.200}", MAX_SHARD_BYTES)
     return name, _shared_count(samples, size, 0 if _COMPRESSED_NAME.search(name) else 1)
 
 
@@ -98,7 +98,7 @@ def _without_conflicts(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for name, value in pairs:
         if name in result and result[name] != value:
-            raise ValueError(f"it has {public_name(name):.200} twice, with different values")
+            raise ValueError(f"it has {shown(name):.200} twice, with different values")
         result[name] = value
     return result
 
@@ -141,7 +141,7 @@ class Counts:
         try:
             return cls(_without_conflicts(_entries(_document(data))))
         except ValueError as error:
-            raise ValueError(f"Cannot read counts from {public_name(location)}: {error}.") from None
+            raise ValueError(f"Cannot read counts from {shown(location)}: {error}.") from None
 
     def to_summary(self) -> bytes:
         names = sorted(self.entries)
@@ -180,4 +180,4 @@ def count_in_stats(data: bytes, location: str) -> Count | None:
         # Its "count" includes the downloads that failed.
         return Count(_number(stats.get("successes"), '"successes"'))
     except ValueError as error:
-        raise ValueError(f"Cannot read a count from {public_name(location)}: {error}.") from None
+        raise ValueError(f"Cannot read a count from {shown(location)}: {error}.") from None

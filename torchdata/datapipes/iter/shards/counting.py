@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import closing, suppress
 from typing import Any
 
-from torchdata.datapipes._io.redaction import public_name
+from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes._io.stores import RangesIgnored, open_source, read_range
 from torchdata.datapipes.iter.shards.count_files import MAX_COUNTS_BYTES, SUMMARY_NAME, Counts, count_in_stats
 from torchdata.datapipes.iter.shards.format import Count, Format
@@ -44,7 +44,7 @@ def find_counts(
     elif isinstance(counts, (str, os.PathLike)):
         location = os.path.expanduser(os.fsdecode(counts).removeprefix("file://"))
         known = _counts_at(location, options_for(location, shards[0], storage_options))
-        found = _looked_up(shards, known, f"The `counts` file {public_name(location)}")
+        found = _looked_up(shards, known, f"The `counts` file {shown(location)}")
         summary = location if known.is_summary else None
     else:
         kind = type(counts).__name__
@@ -60,7 +60,7 @@ def find_counts(
     if len(empty) == len(shards):
         hint = " A sample is made of files whose names differ only in their extension, such as 7.jpg and 7.cls."
         raise ValueError(
-            f"{format.pipe} finds no sample in {public_name(shards[0])} or any other shard."
+            f"{format.pipe} finds no sample in {shown(shards[0])} or any other shard."
             + (hint if ".tar" in format.suffixes else "")
         )
     return _as_served(shards, found, storage_options), summary
@@ -74,9 +74,9 @@ def _looked_up(shards: list[str], known: Counts, origin: str) -> list[Count]:
     found = []
     for shard in shards:
         if (count := known.of(shard)) is None:
-            example = f", such as {public_name(next(iter(known.entries))):.200}" if known.entries else ""
+            example = f", such as {shown(next(iter(known.entries))):.200}" if known.entries else ""
             raise ValueError(
-                f"{origin} has no count for {public_name(shard)} among its {len(known.entries)} names{example}. "
+                f"{origin} has no count for {shown(shard)} among its {len(known.entries)} names{example}. "
                 "It needs one for each shard, by file name or URL."
             )
         found.append(count)
@@ -160,7 +160,7 @@ class _Search:
             flags = () if ".tar" in self._format.suffixes else ("--format", self._format.suffixes[0][1:])
             use = "\nThen pass counts='index/counts.json'." if is_http(shard) else ""
             raise NoCounts(
-                f"{self._format.pipe} needs the number of samples in {public_name(shard)}, and finds no index and no "
+                f"{self._format.pipe} needs the number of samples in {shown(shard)}, and finds no index and no "
                 f"file that has it. Pass `counts`, or write an index once, with:\n"
                 f"    {index_command(self._patterns, *flags)}{use}"
             )

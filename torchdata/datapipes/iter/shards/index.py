@@ -31,7 +31,7 @@ from typing import Any
 
 import numpy as np
 
-from torchdata.datapipes._io.redaction import public_name
+from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes.iter.shards.format import Count
 
 try:
@@ -181,7 +181,7 @@ class ShardIndex:
         try:
             return cls._from_fields(_fields_in(data))
         except (ValueError, TypeError) as error:
-            raise ValueError(f"Cannot read the index {public_name(location)}: {error}.") from None
+            raise ValueError(f"Cannot read the index {shown(location)}: {error}.") from None
 
     @classmethod
     def from_head(cls, head: bytes) -> "ShardIndex":

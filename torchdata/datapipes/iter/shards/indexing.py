@@ -13,7 +13,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from torchdata.datapipes._io.redaction import public_name
+from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes._io.stores import Part, RangesIgnored, open_source, publish_file, read_range
 from torchdata.datapipes._io.writing import replacing
 from torchdata.datapipes.iter.shards.count_files import MAX_COUNTS_BYTES, SUMMARY_NAME, Counts
@@ -43,7 +43,7 @@ _HEAD_BYTES = 1024
 
 def index_command(patterns: Sequence[str], *flags: str) -> str:
     """The shell command that indexes these shards, without their credentials."""
-    names = [public_name(pattern) for pattern in patterns] if len(patterns) <= 3 else ["SHARDS"]
+    names = [shown(pattern) for pattern in patterns] if len(patterns) <= 3 else ["SHARDS"]
     words = [*flags, *(["--to", "index"] if is_http(patterns[0]) else [])]
     words += ["--", *names] if any(name.startswith("-") for name in names) else names
     return f"python -m torchdata.datapipes index {shlex.join(words)}"
@@ -51,7 +51,7 @@ def index_command(patterns: Sequence[str], *flags: str) -> str:
 
 def wrong_count(shard: str, fault: str) -> ValueError:
     return ValueError(
-        f"The count of {public_name(shard)} is wrong or stale: {fault}. Correct it in `counts` if it is from there, "
+        f"The count of {shown(shard)} is wrong or stale: {fault}. Correct it in `counts` if it is from there, "
         f"or else count again with: {index_command([shard], '--force')}"
     )
 
@@ -203,7 +203,7 @@ def write_indexes(
     for shard in shards:
         name = split_location(shard)[1]
         if folder is None and is_http(shard):
-            raise ValueError(f"Cannot write an index beside {public_name(shard)}. Choose a folder with --to.")
+            raise ValueError(f"Cannot write an index beside {shown(shard)}. Choose a folder with --to.")
         summary = f"{folder.rstrip('/')}/{SUMMARY_NAME}" if folder else beside(shard, f"{INDEX_FOLDER}/{SUMMARY_NAME}")
         summary_of[shard] = summary
         if summaries.setdefault(summary, {}).setdefault(name, shard) != shard:

@@ -15,7 +15,7 @@ from typing import Any
 from torchdata.datapipes._io.compression import compression_of, unpack
 from torchdata.datapipes._io.formats import HEAD_BYTES, what_it_is
 from torchdata.datapipes._io.member import Member
-from torchdata.datapipes._io.redaction import public_name
+from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes.iter.shards.format import Count, Sample, Scan, ShardReader
 from torchdata.datapipes.iter.shards.index import ShardIndex, crc32
 from torchdata.datapipes.iter.shards.pieces import LazySamples, PieceReader
@@ -90,7 +90,7 @@ class _Parser:
     error: type[Exception] = ValueError
 
     def __init__(self, location: str, tolerant: bool) -> None:
-        self._name, self._tolerant = public_name(location), tolerant
+        self._name, self._tolerant = shown(location), tolerant
 
     def pieces(self, stream: Stream) -> Generator[tuple[bytes, list[tuple[int, bytes]], int], None, None]:
         """Each piece of the file, with its records and the number of its last line."""

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torchdata.datapipes._io.redaction import public_name
+from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes._io.stores import glob_urls, list_urls
 from torchdata.datapipes.iter.items.shard_names import Pattern
 from torchdata.datapipes.iter.shards.index import split_location
@@ -91,7 +91,7 @@ def find_shards(
         for name in empty:
             if _without_suffix(name) not in found:
                 raise FileNotFoundError(
-                    f"{pipe} finds no shards at {public_name(name)}. Of a folder it takes the files named like "
+                    f"{pipe} finds no shards at {shown(name)}. Of a folder it takes the files named like "
                     f"0{suffixes[0]}. For subfolders or other names, give a glob such as 'data/**/*{suffixes[0]}'."
                 )
         _check_number(len(shards), pipe)
@@ -113,7 +113,7 @@ def _shards_at(name: str, options: Mapping[str, Any], suffixes: tuple[str, ...],
     if is_http(name):
         if not (file_name := split_location(name)[1]) or "*" in file_name:
             raise ValueError(
-                f"{pipe} cannot list {public_name(name)}, since HTTP has no listings. "
+                f"{pipe} cannot list {shown(name)}, since HTTP has no listings. "
                 f"Name the shards, as in https://host/train-{{000..127}}{suffixes[0]}."
             )
         return [name]

@@ -10,7 +10,7 @@ from statistics import median_high
 from typing import Any
 
 from torchdata.datapipes._io.formats import HEAD_BYTES, what_it_is
-from torchdata.datapipes._io.redaction import public_name
+from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes._io.stores import Part, read_range
 from torchdata.datapipes._optional import require
 from torchdata.datapipes.iter.shards.format import Count, Sample, Samples, Scan, ShardReader
@@ -36,7 +36,7 @@ def _arrow(module: str = "pyarrow") -> Any:
 
 
 def _damage(location: str, fault: object) -> _Damage:
-    return _Damage(f"Cannot read {public_name(location)} as Parquet: {str(fault).strip().rstrip('.')}.")
+    return _Damage(f"Cannot read {shown(location)} as Parquet: {str(fault).strip().rstrip('.')}.")
 
 
 class ParquetFormat:
@@ -73,7 +73,7 @@ class ParquetFormat:
 class _Footer:
     def __init__(self, location: str, fetch: Callable[[int, int], Part], size: int | None) -> None:
         if size is None:
-            raise OSError(f"Cannot read {public_name(location)} as Parquet, since its store does not tell its size.")
+            raise OSError(f"Cannot read {shown(location)} as Parquet, since its store does not tell its size.")
         tail = fetch(max(size - _TAIL_BYTES, 0), max(size, 1)).data
         length = int.from_bytes(tail[-8:-4], "little") + 8
         if not tail.endswith(b"PAR1") or length > size:
@@ -99,9 +99,7 @@ class _Footer:
             # pyarrow would pass over a name that it does not know.
             if present.count(name) != 1:
                 fault = "several columns" if name in present else "no column"
-                raise ValueError(
-                    f"{public_name(self._location)} has {fault} {name!r}. Choose `columns` from {present}."
-                )
+                raise ValueError(f"{shown(self._location)} has {fault} {name!r}. Choose `columns` from {present}.")
         return [number for number, path in enumerate(file.reader.column_paths) if path[0] in (columns or present)]
 
 

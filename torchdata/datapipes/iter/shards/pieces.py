@@ -7,7 +7,7 @@ from contextlib import closing
 from itertools import islice, pairwise, repeat
 from typing import Any, Protocol
 
-from torchdata.datapipes._io.redaction import public_name
+from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes._io.stores import RangesIgnored
 from torchdata.datapipes.iter.shards.format import Sample, Samples
 from torchdata.datapipes.iter.shards.index import ShardIndex
@@ -138,7 +138,7 @@ class PieceReader:
         for piece in range(first, last):
             low, high = index.start_of(piece), index.start_of(piece + 1)
             if (samples := self._samples(index, piece, piece + 1, data[low - start : high - start])) is None:
-                message = f"{public_name(shard.location)} is damaged: bytes {low} to {high} do not match its index."
+                message = f"{shown(shard.location)} is damaged: bytes {low} to {high} do not match its index."
                 if not shard.tolerant:
                     command = index_command([shard.location], "--force")
                     raise self._parser.error(f"{message} Download it again. If it was changed on purpose: {command}")

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from torchdata.datapipes._io.redaction import public_name
+from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes._io.stores import FileChanged, Part, read_range
 from torchdata.datapipes.iter.shards.buffers import Buffers
 from torchdata.datapipes.iter.shards.cache import BlockCache
@@ -185,7 +185,7 @@ class Shard:
             self.check_count(index.count)
             if not is_local(self.location):
                 warnings.warn(
-                    f"The index of {public_name(self.location)} is missing, damaged or stale, so each worker first "
+                    f"The index of {shown(self.location)} is missing, damaged or stale, so each worker first "
                     f"reads the whole shard. Write it again with: {index_command([self.location])}",
                     stacklevel=1,
                 )

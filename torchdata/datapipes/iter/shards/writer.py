@@ -17,7 +17,7 @@ from torch.utils.data import functional_datapipe
 
 from torchdata.datapipes._base import Stage
 from torchdata.datapipes._io.compression import compressor
-from torchdata.datapipes._io.redaction import public_name, shown_key
+from torchdata.datapipes._io.redaction import shown, shown_key
 from torchdata.datapipes._io.stores import glob_urls, open_source
 from torchdata.datapipes._ranks import rank_and_world_size, worker_and_count
 from torchdata.datapipes._traits import Traits
@@ -148,7 +148,7 @@ def _checked_pattern(pattern: Any) -> str:
     if not is_numbered:
         raise ValueError(
             "save_to_shards' `pattern` needs one place for the shard's number, as in 'train-{:06d}.tar', but got "
-            f"{public_name(text)!r}."
+            f"{shown(text)!r}."
         )
     if is_http(text) or text.startswith("pipe:"):
         raise ValueError(
@@ -257,7 +257,7 @@ class ShardSaver(Stage[str]):
             remedy += ", or pass `overwrite=True`"
         elif not self._may_replace():
             remedy += ", since `overwrite=True` cannot replace them safely from several workers or ranks"
-        return FileExistsError(f"{public_name(location)} {problem}. {remedy}.")
+        return FileExistsError(f"{shown(location)} {problem}. {remedy}.")
 
     def _refuse_to_replace(self, location: str, draft: str) -> None:
         """Equal content is no loss, so a job that was interrupted can simply be run again."""

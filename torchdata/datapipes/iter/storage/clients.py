@@ -5,7 +5,7 @@ import re
 from typing import Any, ClassVar
 
 from torchdata.datapipes._base import Stage, T_co
-from torchdata.datapipes._io.redaction import public_name
+from torchdata.datapipes._io.redaction import shown
 
 
 class ClientStage(Stage[T_co]):
@@ -28,5 +28,5 @@ def split_object_url(url: Any, schemes: tuple[str, ...], stage: object, *, needs
     match = re.fullmatch(r"(?s)(\w+)://([\w.-]+)(?:/(.*))?", url) if isinstance(url, str) else None
     if match is None or match[1] not in schemes or (needs_key and not match[3]):
         form = f"{schemes[0]}://BUCKET/{'KEY' if needs_key else 'PREFIX'}"
-        raise ValueError(f"{type(stage).__name__} needs URLs of the form {form}, but got {public_name(url)!r}.")
+        raise ValueError(f"{type(stage).__name__} needs URLs of the form {form}, but got {shown(url)!r}.")
     return match[1], match[2], match[3] or ""

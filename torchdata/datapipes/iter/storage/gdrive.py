@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import parse_qsl, urlencode, urljoin, urlsplit
 
 from torchdata.datapipes._io.http_client import HttpFile, reply_of
-from torchdata.datapipes._io.redaction import public_name
+from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes._io.remote_sources import RemoteSource
 
 _HOSTS = frozenset({"drive.google.com", "docs.google.com", "drive.usercontent.google.com"})
@@ -33,7 +33,7 @@ def open_drive_file(file_at: Callable[[str], HttpFile], url: str) -> tuple[str, 
     if name is None:
         _read_page(file, url, response)
         raise RuntimeError(
-            f"Google drive link {public_name(url)} gave a page and no file: its headers don't contain "
+            f"Google drive link {shown(url)} gave a page and no file: its headers don't contain "
             "content-disposition with a file name. Check that it is a link to one file, shared with anyone who has it."
         )
     return name, RemoteSource(file, reply_of(response.raw))
@@ -63,7 +63,7 @@ def _read_page(file: HttpFile, url: str, response: Any) -> str:
         text = body.pread(_LONGEST_PAGE_BYTES, 0).decode(errors="replace")
     if "Google Drive - Quota exceeded" in text:
         raise RuntimeError(
-            f"Google drive link {public_name(url)} is unavailable because the quota was exceeded. Try again later."
+            f"Google drive link {shown(url)} is unavailable because the quota was exceeded. Try again later."
         )
     return text
 

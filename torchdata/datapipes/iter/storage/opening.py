@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from torchdata.datapipes._io.redaction import RedactedFile, Redaction, public_name
+from torchdata.datapipes._io.redaction import RedactedFile, Redaction, shown
 from torchdata.datapipes._io.retries import retry_seconds
 from torchdata.datapipes._io.sources import read_ahead_bytes
 from torchdata.datapipes._traits import Traits, same_count
@@ -77,7 +77,7 @@ class SkippingOpener(SameLength[tuple[str, StreamWrapper]]):
 
     def _skip(self, item: Any, error: Exception, in_a_row: int) -> None:
         failure = str(error)
-        if "://" in (name := public_name(item)) and name not in failure:
+        if "://" in (name := shown(item)) and name not in failure:
             failure = f"Cannot open {name}: {type(error).__name__}: {failure}"
         if in_a_row >= self.max_consecutive_failures:
             raise RuntimeError(
