@@ -35,6 +35,8 @@ DataPipe = typing.Union[IterDataPipe, MapDataPipe]  # noqa: UP007
 DataPipeGraph = typing.Dict[int, tuple[DataPipe, "DataPipeGraph"]]  # noqa: UP006
 
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+# Most of a pipe's attributes have these types, and `isinstance` is slow to say that they are no collections.
+_DROPPED = frozenset({type(None), bool, int, float, types.FunctionType})
 _CONTAINERS: tuple[Any, ...] = (dict, list, tuple, set, frozenset, collections.deque)
 # These pickle by name or not at all, except for files, which may be read whole to do so.
 _LEAVES = (types.ModuleType, types.GeneratorType, types.FrameType, io.TextIOWrapper, StreamWrapper)
@@ -154,6 +156,8 @@ class _Scan:
 
         `depth` is that of a pipe known to be behind one of them. A long list is narrowed down in 16 parts.
         """
+        if len(values) < 16:
+            values = [value for value in values if type(value) not in _SCALARS]
         step = len(values) // 16 + 1
         for start in range(0, len(values), step):
             part = values[start : start + step]
@@ -167,7 +171,10 @@ class _Scan:
                 yield part[0], reached
 
     def is_new(self, value: Any) -> bool:
-        return _kind(type(value)) != "leaf" and id(value) not in self.seen and id(value) not in self.pipeless
+        if (kind := _kind(type(value))) == "leaf" or id(value) in self.seen or id(value) in self.pipeless:
+            return False
+        # The state of each pipe names its class. A search would take longer to find that it is saved by name.
+        return kind != "definition" or getattr(sys.modules.get(value.__module__), value.__qualname__, None) is not value
 
     def search(self, values: list[Any]) -> int:
         """The depth at which a new pipe may be behind `values`, or 0 if there is none."""
@@ -370,7 +377,7 @@ def _items(container: Any) -> list[Any]:
 def _filter_state(state: Any) -> Any:
     """Keep the pipes and collections at the top of a state, as torch's walk does."""
     if isinstance(state, dict):
-        return {name: value for name, value in dict(state).items() if _is_kept(value)}
+        return {name: value for name, value in dict(state).items() if type(value) not in _DROPPED and _is_kept(value)}
     if isinstance(state, (list, tuple)):
         return list(filter(_is_kept, state))
     return state if _is_kept(state) else None
