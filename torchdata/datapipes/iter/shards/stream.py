@@ -69,7 +69,7 @@ class Stream:
         while self.position < offset and self.read(min(offset - self.position, _CHUNK_BYTES)):
             pass
         # It grows with what has been read, so that a look at the first samples does not fetch the whole budget.
-        ahead = min(max(offset - _CHUNK_BYTES, _CHUNK_BYTES // 2), read_ahead_bytes() // (2 * len(_open) or 1))
+        ahead = min(max(offset - _CHUNK_BYTES, _CHUNK_BYTES // 2), read_ahead_bytes() // max(len(_open), 2))
         if ahead and self._announced < offset + size + ahead // 2:
             start, self._announced = max(offset, self._announced), offset + size + ahead
             self._source.will_need(start, self._announced - start)
