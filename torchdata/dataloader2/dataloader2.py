@@ -436,7 +436,9 @@ class DataLoader2(Generic[T_co]):
         self.shutdown()
 
     def __del__(self) -> None:
-        self.shutdown()
+        # Without this module's globals, which are gone if the loader has outlived them at exit.
+        if self._phase.name != "SHUT_DOWN":
+            self.shutdown()
 
     def state_dict(self) -> dict[str, Any]:
         """The seeds and the position after the last item yielded, and the graph if it is saved. Cheap at every step."""

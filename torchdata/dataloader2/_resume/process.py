@@ -21,8 +21,8 @@ from torchdata.datapipes._hashing import digest
 from torchdata.datapipes._traits import Cache, is_stock, traits_of
 from torchdata.datapipes.utils.topology import reshuffles
 
-# At most one in this many items of a replay lies after the last mark, and so runs through all stages.
-_MARK_SPACING = 24
+# The items of a replay after the last mark run through all stages. They are at most one in this many, or this few.
+_MARK_SPACING, _MARK_DISTANCE = 24, 4
 # A worker spends at most one part in this many of its time on saving the user's variables.
 _MEMORY_SPACING = 20
 # The main process drops the notes that its position has passed whenever so many more have come.
@@ -145,7 +145,7 @@ class ProcessGraph:
                 counts = read()
                 note((index, "files", current.files(counts, last)))
                 note((index, "mark", Mark(index, self.drawn(), counts)))
-                due, last = index + 1 + index // _MARK_SPACING, counts
+                due, last = index + max(1 + index // _MARK_SPACING, _MARK_DISTANCE), counts
             yield item
 
     def _with_cursors(self, current: SeekingPass, note: Callable[[Note], None]) -> Iterator[Any]:

@@ -123,7 +123,7 @@ class CountedPass:
         run, (pipe, traits), are_deferred = self.run, source, False
         passes_on = not (traits.looks or traits.changes)
         for branch in run.inputs.get(id(pipe), ()) if traits.settings is not None and not traits.lists else ():
-            above = run.traits_upstream(branch)
+            above = [traits for _, traits in run.upstream(branch)]
             # If a pass that a thread reads ahead in is cut short and repeated, its files' counts depend on timing.
             if any(each.groups for each in above) and not (run.stalls and any(each.reads_ahead for each in above)):
                 chain, layers = Chain.of(branch), list[Layer]()

@@ -112,7 +112,7 @@ class SeekingPass:
     def _stages_that_draw(self) -> list[Any]:
         # A source whose cursor is no count runs its stages under generators of its own.
         source, steps = self.run.chain
-        return self.run.traits_upstream(source.pipe) * source.pipe.cursor_is_count + [traits for _, traits in steps]
+        return [traits for _, traits in self.run.upstream(source.pipe) * source.pipe.cursor_is_count + steps]
 
     def _source_items(self, until: Cursor | None) -> Iterator[Any]:
         for self._cursor, item in self._pairs:  # noqa: B020

@@ -22,7 +22,7 @@ from torchdata.datapipes._base import Pipe
 from torchdata.datapipes._chain import Chain, Step, run_stage
 from torchdata.datapipes._collation import mend_collation
 from torchdata.datapipes._torch_traits import drop_buffer, reads_by_iterating, unhooked_iter
-from torchdata.datapipes._traits import Traits, is_stock, traits_of
+from torchdata.datapipes._traits import is_stock, traits_of
 from torchdata.datapipes.iter.flow.shared_branches import guard_branch_points
 from torchdata.datapipes.iter.items.grouping import mend_group_keys
 from torchdata.datapipes.utils.topology import shares_of, upstream_of
@@ -80,19 +80,19 @@ class Pass:
         """
         in_chain = {id(pipe) for pipe, _ in (*self.chain.steps, *self.relays)}
         for point in (pipe for pipe in self.pipes if shares_of(pipe) > 1 and self.inputs[id(pipe)]):
-            above = [(pipe, self.traits[id(pipe)]) for pipe, _ in upstream_of(point)[:-1]]
+            above = self.upstream(*self.inputs[id(point)])
             if any((traits.functions or not is_stock(pipe)) and not traits.is_one_for_one for pipe, traits in above):
                 self._shared_seeds[id(point)] = itertools.count(seed << 32)
                 for reader in (pipe for pipe in self.pipes if id(pipe) not in in_chain):
                     if any(source is point for source in self.inputs[id(reader)]):
                         self._unrouted.append((reader, point))
 
-    def traits_upstream(self, pipe: Any) -> list[Traits]:
-        """Those of the pipe and of all that feed it."""
-        found, stack = {}, [pipe]
+    def upstream(self, *pipes: Any) -> list[Step]:
+        """These pipes and all that feed them."""
+        found, stack = {}, list(pipes)
         while stack:
             if id(pipe := stack.pop()) not in found and id(pipe) in self.inputs:
-                found[id(pipe)] = self.traits[id(pipe)]
+                found[id(pipe)] = Step(pipe, self.traits[id(pipe)])
                 stack += self.inputs[id(pipe)]
         return list(found.values())
 

@@ -1,5 +1,6 @@
 """A flat view of a graph."""
 
+import functools
 import gc
 import types
 from collections.abc import Collection
@@ -12,6 +13,12 @@ from torchdata.datapipes._traits import is_stock, traits_of
 from torchdata.datapipes.utils.traverse import DataPipeGraph, traverse_dps
 
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes, range, SHARDING_PRIORITIES})
+_WITHOUT_PIPES = _SCALARS | {types.FunctionType}
+
+
+@functools.lru_cache(maxsize=1024)
+def _skipped_by(cls: Any) -> frozenset[str]:
+    return frozenset((*getattr(cls, "_run_state", ()), *getattr(cls, "_pipeless", ())))
 
 
 def _is_flat(container: Any) -> bool:
@@ -26,9 +33,9 @@ def _plain_chain(pipe: Any) -> list[tuple[Any, list[Any]]] | None:
     """`upstream_of` for a line of stock pipes that hold only settings, but quicker. None for other graphs."""
     found: list[tuple[Any, list[Any]]] = []
     while len(found) < 1000 and is_stock(pipe) and IterDataPipe in type(pipe).__mro__:
-        inputs, skipped = [], (*getattr(type(pipe), "_run_state", ()), *getattr(type(pipe), "_pipeless", ()))
+        inputs, skipped = [], _skipped_by(pipe.__class__)
         for name, value in vars(pipe).copy().items():
-            if (cls := type(value)) in _SCALARS or cls is types.FunctionType or name in skipped:
+            if (cls := type(value)) in _WITHOUT_PIPES or name in skipped:
                 continue
             if IterDataPipe in cls.__mro__:
                 inputs.append(value)

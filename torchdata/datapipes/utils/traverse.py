@@ -233,11 +233,11 @@ class _Scan:
         private = []
         if kind in (dict, list, tuple):
             # A container with one owner is met only through that owner. Remembering it would triple the time.
-            counts = list(map(sys.getrefcount, objects))
-            if max(counts) <= _ONE_OWNER:
+            if max(map(sys.getrefcount, objects)) <= _ONE_OWNER:
                 return objects
             if _size(kind, objects) <= 16 * len(objects) and not _referents(kind, objects):
                 return []  # Short rows of scalars are also quicker to read again than to remember.
+            counts = list(map(sys.getrefcount, objects))
             private = list(itertools.compress(objects, map(_ONE_OWNER.__ge__, counts)))
             objects = list(itertools.compress(objects, map(_ONE_OWNER.__lt__, counts)))
         fresh = dict(zip(map(id, objects), objects, strict=True))
@@ -283,7 +283,7 @@ def _plain_kind(cls: type) -> Any:
 def _by_kind(objects: list[Any]) -> dict[Any, list[Any]]:
     """The objects that are not leaves, grouped without running Python code for each. Pipes come first."""
     classes = list(map(type, objects))
-    is_uniform = classes[:1] * len(classes) == classes  # Quicker than making a set, and usual in a table.
+    is_uniform = classes.count(classes[0]) == len(classes)  # Quicker than making a set, and usual in a table.
     kinds = {cls: _kind(cls) for cls in set(classes[:1] if is_uniform else classes)}
     groups = {}
     for kind in sorted(set(kinds.values()) - {"leaf"}, key=lambda kind: kind != "pipe"):
