@@ -4,6 +4,7 @@ import errno
 import os
 import random
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,9 @@ import pytest
 from support.served_shards import keys, write_counted
 from torchdata.datapipes.__main__ import main
 from torchdata.datapipes.iter import TarSamples
-from torchdata.datapipes.iter.shards import disk
+from torchdata.datapipes.iter.shards import disk, reading
 from torchdata.datapipes.iter.shards.buffers import Buffers
+from torchdata.datapipes.iter.shards.threads import RequestPool
 
 fcntl = pytest.importorskip("fcntl")
 pytestmark = pytest.mark.skipif(not hasattr(os, "O_DIRECT"), reason="this system has no direct reads")
@@ -35,7 +37,13 @@ def direct(monkeypatch):
 
     monkeypatch.setattr(os, "preadv", noted)
     monkeypatch.setattr(disk, "is_cached", lambda *_: False)
+    monkeypatch.setattr(reading, "_PATIENCE_SECONDS", -1)
     return reads
+
+
+def read_ahead(reader, start, stop):
+    with closing(RequestPool(1)) as pool:
+        return pool.submit(reader.read, "data", start, stop).result()
 
 
 @pytest.mark.parametrize("answer", [False, True, None], ids=["cold", "cached", "mount"])
@@ -44,9 +52,9 @@ def test_any_range_has_its_bytes_and_only_a_cold_disk_is_read_directly(direct, m
     rng, size, reader = random.Random(0), len(DATA), disk.Disk(Buffers(), len(DATA))
     spans = [(0, 1), (0, size), (4095, 4097), (4096, 8192), (size - 1, size)]
     spans += [sorted(rng.sample(range(size), 2)) for _ in range(20)]
-    views = [reader.read("data", start, stop) for start, stop in spans]
+    views = [read_ahead(reader, start, stop) for start, stop in spans]
     assert list(map(bytes, views)) == [DATA[start:stop] for start, stop in spans]
-    assert reader.read("data", size - 5, size + 1) is None
+    assert read_ahead(reader, size - 5, size + 1) is None
     assert set(direct) == {answer is False}
 
 
@@ -55,7 +63,7 @@ def test_a_disk_that_keeps_the_reader_waiting_fills_the_cache_if_the_data_may_fi
     reader = disk.Disk(Buffers(), data_bytes)
     for seconds in 0.1, 1000:
         reader.note_wait(seconds)
-        assert reader.read("data", 5, 9) == DATA[5:9]
+        assert read_ahead(reader, 5, 9) == DATA[5:9]
     assert direct == [True, stays_direct]
 
 
@@ -67,7 +75,7 @@ def test_a_pass_tells_the_disk_of_its_waits(direct, monkeypatch):
     monkeypatch.setattr(disk, "_PART_WAITED", 0)
     monkeypatch.setattr(os, "preadv", lambda *arguments: time.sleep(0.02) or preadv(*arguments))
     pipe = TarSamples(".", shuffle=True)
-    assert sorted(keys(pipe)) == sorted(expected) and direct[0]
+    assert sorted(keys(pipe)) == sorted(expected) and True in direct
     direct.clear()
     assert sorted(keys(pipe)) == sorted(expected) and set(direct) == {False}
 
@@ -83,7 +91,30 @@ def test_a_file_system_that_refuses_direct_reads_is_asked_once(direct, monkeypat
             raise OSError(errno.EINVAL, "Invalid argument")
         return count
 
-    monkeypatch.setenv("TORCHDATA_READ_AHEAD_BYTES", "0")
+    monkeypatch.setattr(reading, "_LOCAL_THREADS", 1)
     monkeypatch.setattr(os, "preadv", refusing)
     assert keys(TarSamples(".")) == expected
-    assert direct == [True, False, False]
+    assert direct == [False, True, False]
+
+
+def test_lookups_and_passes_without_threads_fill_the_cache(direct, monkeypatch):
+    expected = write_counted(".", [40] * 3)
+    assert main(["index", "."]) == 0
+    monkeypatch.setenv("TORCHDATA_READ_AHEAD_BYTES", "0")
+    assert keys([(pipe := TarSamples("."))[7], *pipe]) == [expected[7], *expected]
+    assert set(direct) == {False}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("on_error", ["raise", "warn"])
+def test_a_direct_read_that_goes_astray_is_no_damage(direct, monkeypatch, on_error):
+    expected, preadv = write_counted(".", [40] * 3), os.preadv
+    assert main(["index", "."]) == 0
+
+    def astray(number, buffers, *others):
+        count = preadv(number, buffers, *others)
+        buffers[0][1000:1010] = bytes(range(10))
+        return count
+
+    monkeypatch.setattr(os, "preadv", astray)
+    assert keys(TarSamples(".", on_error=on_error)) == expected

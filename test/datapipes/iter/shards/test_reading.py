@@ -238,9 +238,6 @@ def test_threads_take_over_from_a_disk_that_waits_and_change_no_order(monkeypatc
     readers, preadv = [], os.preadv
 
     def slow_read(*arguments):
-        if len(arguments) > 3:
-            # It only asks whether the page cache has the bytes.
-            return preadv(*arguments)
         readers.append(threading.current_thread())
         time.sleep(0.01)
         return preadv(*arguments)

@@ -8,6 +8,7 @@ import os
 from contextlib import suppress
 from time import perf_counter
 
+from torchdata.datapipes._io.retries import unwanted
 from torchdata.datapipes.iter.shards.buffers import Buffers
 from torchdata.datapipes.iter.tar.read_ahead import is_cached
 
@@ -42,8 +43,9 @@ class Disk:
         try:
             size = skipped + stop - start
             view = self._buffers.take(size + -size % _ALIGNMENT)
-            # Network mounts do not answer, and so always fill the cache, which spares their servers.
-            if self._is_direct and is_cached(descriptor, (start + stop) // 2) is False:
+            # Only the waits for threads that read ahead are known, so other reads fill the cache. So does a file system
+            # that does not answer, such as FUSE, which spares its server.
+            if self._is_direct and unwanted.get() and is_cached(descriptor, (start + stop) // 2) is False:
                 with suppress(OSError):
                     fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
                     return view[skipped:size] if os.preadv(descriptor, [view], start - skipped) >= size else None

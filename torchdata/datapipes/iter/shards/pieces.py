@@ -117,7 +117,7 @@ class PieceReader:
         for first, last in _spans(pieces, index):
             start, stop = index.start_of(first), index.start_of(last)
             data = self._shard.view(start, stop) if index.checksums else memoryview(self._shard.fetch(start, stop).data)
-            samples = self._samples(index, first, last, data) or self._salvaged(index, first, last, data)
+            samples = self._samples(index, first, last, data) or self._salvaged(index, first, last)
             low = _samples_before(index, first)
             wanted = numbers[len(places) : bisect_right(numbers, low + len(samples) - 1)]
             if len(wanted) == len(samples) == len(numbers):
@@ -128,9 +128,13 @@ class PieceReader:
     def _samples(self, index: ShardIndex, first: int, last: int, data: memoryview) -> Samples | None:
         return self._parser.samples(index, first, last, data) if index.matches(first, last, data) else None
 
-    def _salvaged(self, index: ShardIndex, first: int, last: int, data: memoryview) -> Samples:
+    def _salvaged(self, index: ShardIndex, first: int, last: int) -> Samples:
         """The samples of pieces that do not all match the index, with None for the damaged ones, or else an error."""
         shard, start, places = self._shard, index.start_of(first), list[Place]()
+        # The read may be at fault: on an old kernel, a direct one loses bytes if another thread forks meanwhile.
+        data = memoryview(shard.fetch(start, index.start_of(last), is_checked=bool(index.checksums)).data)
+        if samples := self._samples(index, first, last, data):
+            return samples
         # Unless it is tolerated, the scan raises for damage that the format itself reveals.
         scan = shard.scan()
         if scan.is_sound and shard.once("is_rewritten", lambda: _is_rewritten(index, scan.index)):
