@@ -24,7 +24,8 @@ class Disk:
     """One process's reads of a data set with so many bytes. Threads may share it."""
 
     def __init__(self, buffers: Buffers, data_bytes: float) -> None:
-        self._buffers, self._is_direct = buffers, hasattr(os, "O_DIRECT")
+        self._buffers, self._direct_buffers = buffers, Buffers(huge_pages=True)
+        self._is_direct = hasattr(os, "O_DIRECT")
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if self._is_direct else 0
         self._may_fit = data_bytes < _TIMES_MEMORY * memory
         self._waited, self._since = 0.0, perf_counter()
@@ -39,18 +40,19 @@ class Disk:
         """The bytes from `start` to `stop`, or None if one call does not bring them all."""
         import fcntl
 
-        descriptor, skipped = os.open(path, os.O_RDONLY), start % _ALIGNMENT
+        descriptor = os.open(path, os.O_RDONLY)
         try:
-            size = skipped + stop - start
-            view = self._buffers.take(size + -size % _ALIGNMENT)
             # Only the waits for threads that read ahead are known, so other reads fill the cache. So does a file system
             # that does not answer, such as FUSE, which spares its server.
             if self._is_direct and unwanted.get() and is_cached(descriptor, (start + stop) // 2) is False:
+                size = stop - start + (skipped := start % _ALIGNMENT)
+                view = self._direct_buffers.take(size + -size % _ALIGNMENT)
                 with suppress(OSError):
                     fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
                     return view[skipped:size] if os.preadv(descriptor, [view], start - skipped) >= size else None
                 self._is_direct = False
                 return None
-            return view[skipped:size] if os.preadv(descriptor, [view[:size]], start - skipped) == size else None
+            view = self._buffers.take(stop - start)
+            return view if os.preadv(descriptor, [view], start) == len(view) else None
         finally:
             os.close(descriptor)

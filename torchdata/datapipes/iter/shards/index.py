@@ -35,8 +35,8 @@ from torchdata.datapipes._io.redaction import shown
 from torchdata.datapipes.iter.shards.format import Count
 
 try:
-    # The same checksum as zlib's, five times as fast. It has no wheel for some processors.
-    from zlib_ng.zlib_ng import crc32
+    # The same checksum as zlib's, ten times as fast. libdeflate has no wheel for some processors.
+    from deflate import crc32
 except ImportError:
     from zlib import crc32  # type: ignore[assignment]
 
