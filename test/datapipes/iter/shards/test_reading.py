@@ -246,7 +246,7 @@ def test_threads_take_over_from_a_disk_that_waits_and_change_no_order(monkeypatc
     with no_leaks():
         order = keys(TarSamples(".", shuffle=True).set_seed(1))
     assert sorted(order) == sorted(expected)
-    assert readers.count(threading.main_thread()) == 1 < len(readers)
+    assert readers.count(threading.main_thread()) == 2 < len(readers)
     readers.clear()
     monkeypatch.setattr(reading, "_PATIENCE_SECONDS", math.inf)
     assert keys(TarSamples(".", shuffle=True).set_seed(1)) == order

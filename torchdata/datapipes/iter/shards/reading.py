@@ -24,7 +24,7 @@ from torchdata.datapipes.iter.shards.threads import RequestPool
 # A distant store needs many requests in flight. For a disk or a mount, more threads would only contend for the GIL.
 _REMOTE_THREADS, _LOCAL_THREADS = 72, 8
 # Ranges in the page cache are read most cheaply without threads. Once reads have waited this long, threads take over.
-_PATIENCE_SECONDS = 0.002
+_PATIENCE_SECONDS = 0.0007
 # Samples that lie further apart than this are read by different threads.
 _GAP_BYTES = 1 << 18
 # Each pass over a tiny source is a round of its own. So many are fetched ahead.
@@ -193,8 +193,8 @@ class RoundReader:
     def _note_wait(self, request: _Request, seconds: float) -> None:
         if (put_off := self._put_off) is not None:
             del put_off[request]
-            # Old waits fade, so that being preempted now and then does not count.
-            self._waited = 0.9 * self._waited + seconds
+            # Old waits fade, and one is never enough, so that being preempted now and then does not count.
+            self._waited = 0.7 * self._waited + min(seconds, 0.6 * _PATIENCE_SECONDS)
             if self._waited > _PATIENCE_SECONDS:
                 self._put_off = None
                 for each in put_off:
