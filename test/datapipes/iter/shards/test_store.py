@@ -332,3 +332,14 @@ def test_an_outage_is_not_taken_for_damage(request, tolerant, capsys, monkeypatc
     assert main(["index", url, "--to", "index", "--on-error", "warn" if tolerant else "raise"]) == 1
     assert "secret" not in all_text_of(caught.value) + capsys.readouterr().err
     assert not Path("index").exists()
+
+
+def test_small_reads_take_small_slabs():
+    # Each source of a large blend has buffers of its own.
+    view = buffers.Buffers().take(10_000)
+    assert len(view) == 10_000 and view.obj.nbytes <= 16 * 10_000
+
+
+def test_an_empty_reply_fits_a_new_buffer():
+    # It comes from a remote shard that has been cut short.
+    assert not buffers.Buffers().take(0).readonly

@@ -4,7 +4,7 @@ import mmap
 import os
 import threading
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 
 import numpy as np
 
@@ -33,8 +33,9 @@ class Buffers:
 
     def __init__(self, huge_pages: bool = False) -> None:
         self._new = _huge_pages if huge_pages else _small_pages
-        self._idle: deque[np.ndarray] = deque(maxlen=_MOST_IDLE_SLABS)
-        self._rest = memoryview(b"")
+        # By their size.
+        self._idle: dict[int, deque[np.ndarray]] = defaultdict(lambda: deque(maxlen=_MOST_IDLE_SLABS))
+        self._rest = memoryview(bytearray())
         self._lock = threading.Lock()
 
     def take(self, size: int) -> memoryview:
@@ -42,10 +43,12 @@ class Buffers:
             return self._new(size).data
         with self._lock:
             if len(self._rest) < size:
-                slab = self._idle.pop() if self._idle else self._new(_SLAB_BYTES)
+                # Each source of a large blend reads small blocks, and must not take much more memory than those.
+                idle = self._idle[slab_bytes := min(1 << (8 * size).bit_length(), _SLAB_BYTES)]
+                slab = idle.pop() if idle else self._new(slab_bytes)
                 # Each view keeps this second array alive, however it is sliced.
                 lent = slab[:]
-                weakref.finalize(lent, self._idle.append, slab)
+                weakref.finalize(lent, idle.append, slab)
                 self._rest = lent.data
             view, self._rest = self._rest[:size], self._rest[size + -size % mmap.PAGESIZE :]
         return view
