@@ -75,7 +75,7 @@ def test_pickles_before_during_and_after_a_pass(case, request):
 
 
 @every_pipe
-def test_pickles_under_showns(case, request):
+def test_pickles_under_public_names(case, request):
     pickled = pickle.dumps(case.build(request), protocol=3)
     modules = {argument.split()[0] for opcode, argument, _ in pickletools.genops(pickled) if opcode.name == "GLOBAL"}
     assert modules
